@@ -1,0 +1,24 @@
+//! What crosses a boundary in Veil: between levels, from the image builder to the firmware, and
+//! from the owner to the service host. Every field is little-endian.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+pub mod call;
+pub mod channel;
+pub mod config;
+pub mod layout;
+pub mod log;
+pub mod stop;
+pub mod svsm;
+pub mod vmsa;
+
+/// A virtual machine privilege level. Lower numbers are more privileged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Level {
+    Monitor = 0,
+    Services = 1,
+    Enclaves = 2,
+    Linux = 3,
+}

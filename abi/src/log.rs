@@ -1,0 +1,1 @@
+//! The calls and records of the log service.

@@ -1,0 +1,54 @@
+//! Why the firmware ended the VM. It tells the host in a GHCB termination request.
+
+/// The GHCB reason set that Veil's codes belong to.
+pub const REASON_SET: u8 = 0xe;
+
+macro_rules! reasons {
+    ($($name:ident = $code:literal => $text:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub enum Reason {
+            $(#[doc = $text] $name = $code,)*
+        }
+
+        impl Reason {
+            pub fn from_code(code: u8) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
+
+            pub fn describe(self) -> &'static str {
+                match self {
+                    $(Self::$name => $text,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    Panic = 1 => "the firmware found a fault in itself",
+    Exception = 2 => "the firmware took an unexpected exception or interrupt",
+    UnsupportedProcessor = 3 => "the processor lacks a feature that the firmware needs",
+    NoGhcbVersion = 4 => "the hypervisor lacks version 2 of the GHCB protocol",
+    NoSnp = 5 => "the hypervisor lacks the SEV-SNP feature",
+    NoApCreation = 6 => "the hypervisor lacks the AP creation feature",
+    NoMultiVmpl = 7 => "the hypervisor lacks the multi-VMPL feature",
+    HostRefused = 8 => "the hypervisor refused a request that the firmware depends on",
+    BadConfig = 9 => "the image's boot configuration is not one that this firmware reads",
+    BadMemoryMap = 10 => "the host's memory map is bad",
+    TooLittleMemory = 11 => "the VM has too little memory",
+    BadCpuCount = 12 => "the vCPU count is not between 1 and 64",
+    TooFewCpus = 13 => "the services take a vCPU for themselves (log.mode = polled), which leaves none for Linux",
+    MemoryTampered = 14 => "the host changed the state of private memory",
+    NoReport = 15 => "the secure processor gave no attestation report or key",
+    NoRandomness = 16 => "the processor gave no random numbers",
+    ServiceFailed = 17 => "a service could not start",
+    MissingBootFile = 18 => "the host did not supply the kernel or the initrd",
+    WrongKernel = 19 => "the kernel is not the one that the image measures",
+    WrongInitrd = 20 => "the initrd is not the one that the image measures",
+    UnbootableKernel = 21 => "the kernel is not a relocatable 64-bit bzImage",
+    LogFull = 22 => "the protected log is full, and its policy is to halt",
+}

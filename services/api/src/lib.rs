@@ -1,0 +1,86 @@
+//! What a service is, and what it may ask of the program that hosts it at VMPL1.
+//!
+//! A service sees only private copies of requests, so it needs no unsafe code, and its tests run
+//! on any machine. Calls arrive on many vCPUs at once, with interrupts off: keep them short, and
+//! never panic on what a caller sent.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+mod reply;
+
+use core::fmt;
+
+pub use reply::Reply;
+pub use veil_abi::call::{Error, Role, SERVICE_FIRST_CUSTOM};
+pub use veil_abi::stop::Reason;
+
+pub trait Service: Sized + Send + Sync + 'static {
+    /// Prefixes the service's settings and status keys.
+    const NAME: &'static str;
+    /// The number by which callers reach it.
+    const ID: u32;
+
+    /// Runs once, before Linux starts, unless the setting `NAME.enabled` is `false`. An error ends
+    /// the boot.
+    fn start(startup: &mut dyn Startup) -> Result<Self, &'static str>;
+
+    /// Answers Linux, which may be hostile.
+    fn call(&self, call: u32, request: &[u8], reply: &mut Reply<'_>) -> Result<(), Error>;
+
+    /// Answers a peer that has proved its key over the attested channel.
+    fn owner_call(
+        &self,
+        _role: Role,
+        _call: u32,
+        _request: &[u8],
+        _reply: &mut Reply<'_>,
+    ) -> Result<(), Error> {
+        Err(Error::NO_CALL)
+    }
+
+    /// Describes the service for `veil status` and `veilctl attest`. Linux can read all of it.
+    fn status(&self, _report: &mut dyn FnMut(&str, &dyn fmt::Display)) {}
+
+    /// Hears each event that the host or a service announces. It must not announce one itself.
+    fn observe(&self, _event: &Event<'_>) {}
+}
+
+/// Something that happened at VMPL1 and belongs in the owner's records.
+pub struct Event<'a> {
+    /// The name of the service, or `host`.
+    pub source: &'a str,
+    /// Fields of the form `key=value`, separated by spaces.
+    pub fields: fmt::Arguments<'a>,
+}
+
+/// What a service may ask for while it starts.
+pub trait Startup {
+    /// A value of the measured config, by its full key, such as `log.size`.
+    fn setting(&self, key: &str) -> Option<&str>;
+
+    /// Takes zeroed, page-aligned memory that no lower level can reach, for good. The config
+    /// bounds the total.
+    fn take_memory(&mut self, size: usize) -> Option<&'static mut [u8]>;
+
+    fn host(&self) -> &'static dyn Host;
+}
+
+/// What a service may ask for at any time.
+pub trait Host: Sync {
+    /// Names this boot: no two boots have the same. The attestation report binds it.
+    fn epoch(&self) -> [u8; 16];
+
+    /// Signs with the attested key: ECDSA on P-384, as r and s. Each use has a label of its own,
+    /// so that no signature can pass for another kind.
+    fn sign(&self, label: &str, message: &[u8]) -> [u8; 96];
+
+    /// A key that is the same whenever this image boots on this chip, and differs by label.
+    fn sealing_key(&self, label: &str) -> [u8; 32];
+
+    /// Tells every service of an event.
+    fn announce(&self, event: &Event<'_>);
+
+    /// Ends Linux's run. The owner's rescue channel goes on if the host holds the VM.
+    fn halt(&self, reason: Reason) -> !;
+}

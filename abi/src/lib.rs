@@ -7,6 +7,7 @@
 pub mod call;
 pub mod channel;
 pub mod config;
+pub mod device;
 pub mod layout;
 pub mod log;
 pub mod stop;

@@ -1,0 +1,3 @@
+# SPDX-License-Identifier: GPL-2.0-only
+obj-y += veil.o
+veil-y := call.o device.o

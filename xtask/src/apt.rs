@@ -1,0 +1,154 @@
+//! Downloads from the machine's own Debian mirror. Apt gets private lists, so this needs no root
+//! and leaves the machine's package state alone.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+
+use crate::cache::{self, Key};
+use crate::process::CommandExt;
+use crate::project::Project;
+use crate::{files, progress};
+
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// A folder with the files of a source package from `suite`, which the machine need not follow.
+pub fn source_package(project: &Project, suite: &str, package: &str) -> Result<PathBuf> {
+    let key = Key::new().bytes(suite);
+    cache::result(project, &format!("source-{package}"), &key, |out| {
+        let line = format!("deb-src [signed-by={KEYRING}] {} {suite} main", mirror()?);
+        let apt = Apt::new(project, Some(&line))?;
+        let mut get = apt.command("apt-get");
+        get.args(["source", "--download-only", "--only-source", package]);
+        let title = format!("Downloading the source of {package} from {suite}");
+        progress::step(&title, get.current_dir(out))
+    })
+}
+
+/// Apt with lists of its own, fresh from the mirror, and with no package counted as installed.
+pub struct Apt {
+    state: PathBuf,
+    own_sources: bool,
+    _lock: cache::Lock,
+}
+
+impl Apt {
+    /// Follows the given line of sources.list, or else the machine's sources.
+    pub fn new(project: &Project, source: Option<&str>) -> Result<Self> {
+        let name = Key::new().bytes(source.unwrap_or_default()).name();
+        let apt = Self {
+            state: project.cache.join("apt").join(name),
+            own_sources: source.is_some(),
+            _lock: cache::lock(project, "apt")?,
+        };
+        for folder in ["lists/partial", "cache/archives/partial", "none"] {
+            files::create_folder(&apt.state.join(folder))?;
+        }
+        files::write(&apt.state.join("status"), "")?;
+        files::write(&apt.state.join("sources.list"), source.unwrap_or_default())?;
+        // Apt's exit status here is no guide: one unreachable third-party source makes it fail.
+        let updated = progress::step("Reading package lists", apt.command("apt-get").arg("update"));
+        let mut targets = apt.command("apt-get");
+        let targets = targets.args(["indextargets", "--format=$(ORIGIN)"]).read()?;
+        if !targets.contains("Debian") {
+            updated?;
+            bail!("apt could not read a package list from a Debian mirror");
+        }
+        Ok(apt)
+    }
+
+    /// Downloads exactly these binary packages into `out`.
+    pub fn download(&self, packages: &[&str], out: &Path) -> Result<()> {
+        let mut get = self.command("apt-get");
+        get.arg("download").args(packages).current_dir(out);
+        progress::step(&format!("Downloading {}", packages.join(", ")), &mut get)
+    }
+
+    /// `packages` and all that they need.
+    pub fn with_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let mut get = self.command("apt-get");
+        get.args(["install", "--simulate", "--no-install-recommends"]);
+        let plan = get.args(packages).read()?;
+        let steps = plan.lines().filter_map(|line| line.strip_prefix("Inst "));
+        let names = steps.filter_map(|step| step.split(' ').next());
+        Ok(names.map(str::to_owned).collect())
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        let mut places = vec![
+            ("Dir::State::Lists", "lists"),
+            ("Dir::State::status", "status"),
+            ("Dir::Cache", "cache"),
+        ];
+        if self.own_sources {
+            places.push(("Dir::Etc::SourceList", "sources.list"));
+            places.push(("Dir::Etc::SourceParts", "none"));
+        }
+        let mut command = Command::new(program);
+        command.env("LC_ALL", "C");
+        for (option, place) in places {
+            command.arg(format!("-o{option}={}", self.state.join(place).display()));
+        }
+        command
+    }
+}
+
+/// The address from which this machine gets its own Debian release.
+fn mirror() -> Result<String> {
+    let mut get = Command::new("apt-get");
+    get.args(["indextargets", "--no-release-info"]);
+    let targets = get.arg("--format=$(RELEASE) $(REPO_URI)").read()?;
+    let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    find_mirror(&targets, &os_release)
+        .map(str::to_owned)
+        .context("apt's configuration names no Debian mirror")
+}
+
+fn find_mirror<'a>(targets: &'a str, os_release: &str) -> Option<&'a str> {
+    let mut settings = os_release.lines();
+    let codename = settings.find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+    let aliases = ["stable", "oldstable", "testing", "unstable", "sid"];
+    let mut sources = targets.lines().filter_map(|line| line.split_once(' '));
+    let (_, address) = sources
+        .find(|(release, _)| Some(*release) == codename || aliases[..].contains(release))?;
+    Some(address)
+}
+
+/// The one file in `folder` whose name starts and ends so.
+pub fn find(folder: &Path, start: &str, end: &str) -> Result<PathBuf> {
+    let matches = |name: &PathBuf| {
+        let name = name.to_string_lossy();
+        name.starts_with(start) && name.ends_with(end)
+    };
+    let name = files::list(folder)?.into_iter().find(matches);
+    let name = name.with_context(|| format!("{} has no {start}*{end}", folder.display()))?;
+    Ok(folder.join(name))
+}
+
+/// Unpacks every .deb file of `folder` into `out`, running none of their scripts.
+pub fn unpack(folder: &Path, out: &Path) -> Result<()> {
+    for name in files::list(folder)? {
+        if name.extension().is_some_and(|ending| ending == "deb") {
+            let mut dpkg = Command::new("dpkg-deb");
+            dpkg.arg("--extract").arg(folder.join(name)).arg(out).read()?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mirror_is_the_source_of_the_machines_own_release() {
+        let targets = "tools file:/vendor/\n\
+                       bookworm-security file:/security/\n\
+                       bookworm file:/debian/\n";
+        let release = "ID=debian\nVERSION_CODENAME=bookworm\n";
+        assert_eq!(find_mirror(targets, release), Some("file:/debian/"));
+        assert_eq!(find_mirror(targets, "VERSION_CODENAME=other\n"), None);
+    }
+}

@@ -1,0 +1,116 @@
+//! Fills the install tree, part by part.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::process::{CommandExt, cores};
+use crate::project::Project;
+use crate::rust::Company;
+use crate::{cache, files, initrd, linux, qemu, rust, setup};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    /// The monitor, the service host and the loader
+    Firmware,
+    /// veilctl
+    Tools,
+    /// The default guest's root file system, with `veil`
+    Initrd,
+    /// QEMU with SEV-SNP
+    Emulator,
+    /// The guest kernel, and the tree for building its modules
+    Linux,
+    /// The scratch project and its IGVM image, from the parts as they are installed
+    Image,
+}
+
+/// Our own code comes first, so that a mistake in it shows before the long builds.
+pub const PRODUCT: [Part; 6] = [
+    Part::Firmware,
+    Part::Tools,
+    Part::Initrd,
+    Part::Emulator,
+    Part::Linux,
+    Part::Image,
+];
+
+impl Part {
+    fn packages(self) -> &'static [&'static str] {
+        match self {
+            Self::Emulator => qemu::PACKAGES,
+            Self::Linux => linux::PACKAGES,
+            _ => &[],
+        }
+    }
+
+    fn rust_target(self) -> Option<&'static str> {
+        match self {
+            Self::Firmware => Some(rust::FIRMWARE_TARGET),
+            Self::Initrd => Some(rust::GUEST_TARGET),
+            _ => None,
+        }
+    }
+
+    /// The processor time that this part will take, if it has never been built.
+    fn cold_minutes(self, project: &Project) -> usize {
+        let cached = |kind| cache::has_results(project, kind);
+        let installed = |path| project.installed(path).exists();
+        let (minutes, built) = match self {
+            Self::Firmware => (2, installed("share/veil/firmware")),
+            Self::Tools => (3, installed("bin/veilctl")),
+            Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
+            Self::Emulator => (10, cached("qemu")),
+            Self::Linux => (16, cached("linux")),
+            Self::Image => (0, true),
+        };
+        if built { 0 } else { minutes }
+    }
+}
+
+pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> {
+    announce(project, parts);
+    let packages = parts.iter().flat_map(|part| part.packages());
+    let packages = packages.chain(setup::BASE_PACKAGES).copied();
+    setup::packages(&Vec::from_iter(packages))?;
+    let targets = parts.iter().filter_map(|part| part.rust_target());
+    setup::rust_targets(&Vec::from_iter(targets))?;
+    parts.iter().try_for_each(|part| match part {
+        Part::Firmware => rust::build_firmware(project),
+        Part::Tools => rust::build_tools(project, company),
+        Part::Initrd => initrd::build(project),
+        Part::Emulator => qemu::build(project),
+        Part::Linux => linux::build(project),
+        Part::Image => build_image(project),
+    })
+}
+
+fn announce(project: &Project, parts: &[Part]) {
+    let minutes: usize = parts.iter().map(|part| part.cold_minutes(project)).sum();
+    if minutes > 0 {
+        eprintln!(
+            "This first build will take about {} min on {} cores. You may interrupt it: the next \
+             run resumes.\nLinux and QEMU are kept in {}, for all checkouts.",
+            minutes.div_ceil(cores()) + 1,
+            cores(),
+            project.cache.display()
+        );
+    }
+}
+
+/// The installed veilctl, in the scratch project.
+pub fn veilctl(project: &Project) -> Command {
+    let mut veilctl = Command::new(project.installed("bin/veilctl"));
+    veilctl.arg("-C").arg(project.scratch());
+    veilctl
+}
+
+fn build_image(project: &Project) -> Result<()> {
+    let _lock = cache::lock(project, "scratch")?;
+    if !project.scratch().join("veil.toml").exists() {
+        files::create_folder(&project.scratch())?;
+        let mut veilctl = Command::new(project.installed("bin/veilctl"));
+        veilctl.arg("init").arg(project.scratch()).read()?;
+    }
+    veilctl(project).arg("build").read().map(drop)
+}

@@ -1,0 +1,89 @@
+//! Where things are: the checkout, the install tree and the cache.
+
+use std::env;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// Outside sources given by path, for machines where apt cannot supply them.
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Sources")]
+pub struct Sources {
+    /// A Linux 6.12 source tarball, in place of Debian's
+    #[arg(long, global = true, value_name = "FILE")]
+    pub linux_source: Option<PathBuf>,
+    /// A QEMU 11.1 source tarball, in place of Debian's
+    #[arg(long, global = true, value_name = "FILE")]
+    pub qemu_source: Option<PathBuf>,
+    /// A folder of .deb files to take the guest's programs from, in place of downloading them
+    #[arg(long, global = true, value_name = "DIR")]
+    pub debs: Option<PathBuf>,
+}
+
+pub struct Project {
+    /// The top of the checkout.
+    pub root: PathBuf,
+    /// Downloads and slow outside builds, shared by all checkouts.
+    pub cache: PathBuf,
+    pub sources: Sources,
+}
+
+impl Project {
+    /// Finds the checkout that holds the current folder.
+    pub fn locate(sources: Sources) -> Result<Self> {
+        let current = env::current_dir()?;
+        let root = current
+            .ancestors()
+            .find(|folder| folder.join("xtask/Cargo.toml").exists())
+            .with_context(|| format!("{} is not in a checkout of Veil", current.display()))?;
+        Ok(Self {
+            root: root.to_owned(),
+            cache: path::absolute(cache_folder()?)?,
+            sources,
+        })
+    }
+
+    /// An empty checkout and cache, which last as long as the returned folder.
+    #[cfg(test)]
+    pub fn temporary() -> Result<(Self, tempfile::TempDir)> {
+        let folder = tempfile::tempdir()?;
+        let project = Self {
+            root: folder.path().join("checkout"),
+            cache: folder.path().join("cache"),
+            sources: Sources::default(),
+        };
+        Ok((project, folder))
+    }
+
+    /// A path in Cargo's target folder.
+    pub fn target(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.root.join("target").join(path)
+    }
+
+    /// A path in the install tree.
+    pub fn installed(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.target("veil").join(path)
+    }
+
+    /// The project folder in which `cargo xtask run` works.
+    pub fn scratch(&self) -> PathBuf {
+        self.target("veil-scratch")
+    }
+
+    /// A path among the things that only tests and the tour need.
+    pub fn fixture(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.target("veil-test").join(path)
+    }
+}
+
+fn cache_folder() -> Result<PathBuf> {
+    let setting = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    setting("VEIL_CACHE")
+        .or_else(|| Some(setting("XDG_CACHE_HOME")?.join("veil")))
+        .or_else(|| Some(env::home_dir()?.join(".cache/veil")))
+        .context("there is no home folder to keep the cache in: set VEIL_CACHE")
+}

@@ -1,0 +1,142 @@
+//! Veil's own programs: the firmware, the owner's command and the guest's.
+
+use std::env;
+use std::fs;
+use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::files;
+use crate::process::{CommandExt, cannot_start};
+use crate::project::Project;
+
+pub const FIRMWARE_TARGET: &str = "x86_64-unknown-none";
+pub const GUEST_TARGET: &str = "x86_64-unknown-linux-musl";
+
+/// Each firmware program's package, binary, and folder in the install tree.
+const FIRMWARE: [(&str, &str, &str); 4] = [
+    ("veil-monitor", "monitor", "firmware"),
+    ("veil-loader", "loader", "firmware"),
+    ("veil-service-host", "services", "firmware"),
+    ("veil-example-counter", "counter-services", "examples"),
+];
+
+/// Cargo, at the top of the checkout.
+pub fn cargo(project: &Project) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(&project.root);
+    cargo.env("CARGO_TARGET_DIR", project.root.join("target"));
+    // These describe xtask itself, and would make build scripts that watch them run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Runs a Cargo subcommand on what goes into the measured image, with no path of this machine.
+fn measured_cargo(project: &Project, subcommand: &str, target: &str) -> Result<Command> {
+    let flags = path_remappings()?;
+    let mut cargo = cargo(project);
+    // Either would replace the flags in .cargo/config.toml.
+    cargo.env_remove("RUSTFLAGS");
+    cargo.env_remove("CARGO_ENCODED_RUSTFLAGS");
+    cargo.args([subcommand, "--profile=firmware", "--target", target]);
+    cargo.arg(format!("--config=target.{target}.rustflags={flags:?}"));
+    Ok(cargo)
+}
+
+/// Panic messages hold source paths. Cargo makes the checkout's relative, but not those of
+/// dependencies, nor of the standard library if its source is installed.
+fn path_remappings() -> Result<Vec<String>> {
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    let home = home.or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let mut remappings = Vec::new();
+    let registries = home.context("CARGO_HOME is not set")?.join("registry/src");
+    for registry in fs::read_dir(registries).into_iter().flatten() {
+        remappings.push((registry?.path(), "/crates".to_owned()));
+    }
+    let library = sysroot()?.join("lib/rustlib/src/rust");
+    if library.exists() {
+        let version = Command::new("rustc").arg("-vV").read()?;
+        let mut lines = version.lines();
+        let commit = lines.find_map(|line| line.strip_prefix("commit-hash: "));
+        remappings.push((library, format!("/rustc/{}", commit.unwrap_or_default())));
+    }
+    remappings.sort();
+    let flag = |(from, to): (PathBuf, _)| format!("--remap-path-prefix={}={to}", from.display());
+    Ok(remappings.into_iter().map(flag).collect())
+}
+
+pub fn sysroot() -> Result<PathBuf> {
+    let path = Command::new("rustc").arg("--print=sysroot").read()?;
+    Ok(path.trim_end().into())
+}
+
+/// A Cargo subcommand on all the firmware.
+pub fn firmware_cargo(project: &Project, subcommand: &str) -> Result<Command> {
+    let mut cargo = measured_cargo(project, subcommand, FIRMWARE_TARGET)?;
+    cargo.arg("--features=bare-metal");
+    for (package, _, _) in FIRMWARE {
+        cargo.args(["--package", package]);
+    }
+    Ok(cargo)
+}
+
+pub fn build_firmware(project: &Project) -> Result<()> {
+    compile("the firmware", &mut firmware_cargo(project, "build")?)?;
+    let built = project.target(FIRMWARE_TARGET).join("firmware");
+    for (_, binary, folder) in FIRMWARE {
+        let place = project.installed(format!("share/veil/{folder}/{binary}.elf"));
+        files::write(&place, files::read(&built.join(binary))?)?;
+    }
+    Ok(())
+}
+
+/// Which packages are built together decides their dependencies' features.
+#[derive(Clone, Copy)]
+pub enum Company {
+    Alone,
+    /// As `cargo test --workspace` will build them, so that none is compiled twice.
+    WithTests,
+}
+
+pub fn build_tools(project: &Project, company: Company) -> Result<()> {
+    let selection: &[&str] = match company {
+        Company::Alone => &["--package=veilctl"],
+        Company::WithTests => &["--workspace", "--bins", "--tests"],
+    };
+    compile("veilctl", cargo(project).arg("build").args(selection))?;
+    let built = project.target("debug/veilctl");
+    files::copy(&built, &project.installed("bin/veilctl"))
+}
+
+/// Builds `veil`, as one static file, and returns its path.
+pub fn build_guest_command(project: &Project) -> Result<PathBuf> {
+    let mut cargo = measured_cargo(project, "build", GUEST_TARGET)?;
+    cargo.arg("--config=profile.firmware.package.veil.strip=true");
+    compile("veil", cargo.arg("--package=veil"))?;
+    Ok(project.target(GUEST_TARGET).join("firmware/veil"))
+}
+
+/// Passes on Cargo's progress and errors, but says nothing if there was nothing to do.
+fn compile(what: &str, cargo: &mut Command) -> Result<()> {
+    if io::stderr().is_terminal() {
+        cargo.arg("--color=always");
+    }
+    cargo.stdin(Stdio::null()).stderr(Stdio::piped());
+    let mut child = cargo.spawn().with_context(|| cannot_start(cargo))?;
+    let messages = BufReader::new(child.stderr.take().context("Cargo has no stderr")?);
+    for line in messages.lines() {
+        let line = line?;
+        if !(line.contains("Finished") && line.contains("target(s) in")) {
+            eprintln!("{line}");
+        }
+    }
+    ensure!(child.wait()?.success(), "cannot build {what}");
+    Ok(())
+}

@@ -1,1 +1,11 @@
-#![no_std]
+//! Builds Veil's IGVM images, and predicts the launch digest of any SEV-SNP image.
+
+#![forbid(unsafe_code)]
+
+mod digest;
+mod image;
+mod program;
+
+pub use digest::{LaunchDigest, Measurement, measure};
+pub use image::{Image, Policy, Trusted};
+pub use program::Program;

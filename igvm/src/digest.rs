@@ -1,0 +1,161 @@
+//! The launch digest: what the secure processor will report for an image.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use igvm::measurement::generate_snp_measurement;
+use igvm::{
+    IgvmDirectiveHeader as Directive, IgvmFile, IgvmInitializationHeader, IgvmPlatformHeader,
+};
+use igvm_defs::{IGVM_FIXED_HEADER, IGVM_MAGIC_VALUE, IgvmPlatformType};
+use veil_abi::layout::{LARGE_PAGE_SIZE, PAGE_SIZE};
+use zerocopy::FromBytes;
+
+/// Far more than any loader provides; it keeps a damaged file from taking hours.
+const MAX_PARAMETER_AREA: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaunchDigest(pub [u8; 48]);
+
+impl fmt::Display for LaunchDigest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl FromStr for LaunchDigest {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let digest = hex::FromHex::from_hex(text.trim());
+        digest
+            .map(Self)
+            .map_err(|error| anyhow!("a launch digest is 96 hex digits: {error}"))
+    }
+}
+
+#[derive(Debug)]
+pub struct Measurement {
+    /// Of the file's pages in the file's order, as the IGVM specification has it.
+    pub digest: LaunchDigest,
+    /// False if QEMU with KVM would measure in another order, and so report another digest.
+    pub order_suits_qemu: bool,
+}
+
+/// Measures the SEV-SNP part of an IGVM file.
+pub fn measure(bytes: &[u8]) -> Result<Measurement> {
+    let file = parse(bytes)?;
+    let mut platforms = file
+        .platforms()
+        .iter()
+        .map(|IgvmPlatformHeader::SupportedPlatform(it)| it);
+    let snp = platforms.find(|it| it.platform_type == IgvmPlatformType::SEV_SNP);
+    let mask = snp
+        .context("the IGVM file does not support SEV-SNP")?
+        .compatibility_mask;
+
+    let mut directives = Vec::new();
+    for (index, directive) in file.directives().iter().enumerate() {
+        if directive
+            .compatibility_mask()
+            .is_none_or(|it| it & mask != 0)
+        {
+            add_in_small_pages(&mut directives, directive)
+                .with_context(|| format!("directive {index}"))?;
+        }
+    }
+    ensure!(
+        directives
+            .iter()
+            .any(|it| matches!(it, Directive::SnpVpContext { .. })),
+        "the IGVM file has no SEV-SNP VMSA, so its digest depends on the host"
+    );
+    // The crate insists on a policy. It is no part of the digest, and a file need not have one.
+    let policy = IgvmInitializationHeader::GuestPolicy {
+        policy: 0,
+        compatibility_mask: mask,
+    };
+    Ok(Measurement {
+        digest: LaunchDigest(generate_snp_measurement(&[policy], &directives, mask)?),
+        order_suits_qemu: order_suits_qemu(&directives),
+    })
+}
+
+fn parse(bytes: &[u8]) -> Result<IgvmFile> {
+    ensure!(
+        bytes.starts_with(&IGVM_MAGIC_VALUE.to_le_bytes()),
+        "not an IGVM file: it does not start with \"IGVM\""
+    );
+    let header = IGVM_FIXED_HEADER::read_from_prefix(bytes).ok();
+    let (header, _) = header.context("the IGVM file is cut short within its first header")?;
+    ensure!(
+        bytes.len() >= header.total_file_size as usize,
+        "the IGVM file is cut short: it ends at byte {} of {}",
+        bytes.len(),
+        header.total_file_size
+    );
+    ensure!(
+        header
+            .variable_header_offset
+            .checked_add(header.variable_header_size)
+            .is_some(),
+        "the IGVM file is damaged: its headers run past its end"
+    );
+    // The parser trusts some offsets once the checksum is right.
+    std::panic::catch_unwind(|| IgvmFile::new_from_binary(bytes, None))
+        .map_err(|_| anyhow!("the IGVM file is damaged: a header holds an impossible value"))?
+        .context("the IGVM file is damaged")
+}
+
+/// The secure processor measures a large page as its 512 small ones.
+fn add_in_small_pages(directives: &mut Vec<Directive>, directive: &Directive) -> Result<()> {
+    match *directive {
+        Directive::PageData {
+            gpa,
+            compatibility_mask,
+            flags,
+            data_type,
+            ref data,
+        } if flags.is_2mb_page() => {
+            ensure!(
+                gpa.is_multiple_of(LARGE_PAGE_SIZE),
+                "the large page at {gpa:#x} is not aligned"
+            );
+            let mut chunks = data.chunks(PAGE_SIZE as usize);
+            let offsets = (0..LARGE_PAGE_SIZE).step_by(PAGE_SIZE as usize);
+            directives.extend(offsets.map(|offset| Directive::PageData {
+                gpa: gpa + offset,
+                compatibility_mask,
+                flags: flags.with_is_2mb_page(false),
+                data_type,
+                data: chunks.next().unwrap_or_default().to_vec(),
+            }));
+            return Ok(());
+        }
+        Directive::ParameterArea {
+            number_of_bytes, ..
+        } => ensure!(
+            number_of_bytes <= MAX_PARAMETER_AREA,
+            "a parameter area of {number_of_bytes} bytes is too large"
+        ),
+        Directive::ParameterInsert(insert) => ensure!(
+            insert.gpa.checked_add(MAX_PARAMETER_AREA).is_some(),
+            "{:#x} is no physical address",
+            insert.gpa
+        ),
+        _ => {}
+    }
+    directives.push(directive.clone());
+    Ok(())
+}
+
+fn order_suits_qemu(directives: &[Directive]) -> bool {
+    let stages = directives.iter().filter_map(|directive| match directive {
+        Directive::ParameterInsert(_) => Some(0),
+        Directive::PageData { .. } => Some(1),
+        Directive::SnpVpContext { .. } => Some(2),
+        _ => None,
+    });
+    stages.is_sorted()
+}

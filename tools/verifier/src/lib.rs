@@ -1,1 +1,27 @@
-#![no_std]
+//! Decides whether a VM is the one that its owner built, and talks to it if so.
+//!
+//! [`Evidence`] can be checked anywhere, at any time. A [`Connection`] checks it live.
+
+#![forbid(unsafe_code)]
+
+mod certificates;
+mod chain;
+mod connection;
+mod error;
+mod evidence;
+mod report;
+mod tcb;
+mod text;
+mod transport;
+
+pub use certificates::{Certificate, read_certificate_table, read_certificates};
+pub use chain::{Endorsement, Root};
+pub use connection::{Connection, Target};
+pub use error::Error;
+pub use evidence::{Attested, Evidence, Expectations};
+pub use report::{Report, SigningKey};
+pub use tcb::Tcb;
+pub use text::printable;
+pub use transport::{Endpoint, Framing};
+pub use veil_abi::channel::{MAX_REPLY, MAX_REQUEST};
+pub use veil_channel::PeerKey;

@@ -1,0 +1,117 @@
+//! The owner's channel to a VM that has just been verified.
+
+use std::time::{Duration, SystemTime};
+
+use getrandom::SysRng;
+use veil_abi::call::Role;
+use veil_channel::rand_core::UnwrapErr;
+use veil_channel::{Client, Failure, Greeting, MAX_FRAME, Offered, PeerKey};
+
+use crate::transport::Transport;
+use crate::{Attested, Endpoint, Error, Evidence, Expectations, Framing, read_certificate_table};
+
+/// The VM that a command's options describe.
+pub trait Target {
+    /// Needs neither the VM nor a private key.
+    fn expectations(&self) -> anyhow::Result<Expectations>;
+
+    /// May be called again, after a connection has ended.
+    fn connect(&self, timeout: Duration) -> anyhow::Result<Connection>;
+}
+
+pub struct Connection {
+    transport: Transport,
+    client: Client,
+    evidence: Evidence,
+    attested: Attested,
+    outgoing: Vec<u8>,
+}
+
+impl Connection {
+    /// Verifies the VM, and only then proves `key` to it. Each exchange may take `timeout`.
+    pub fn open(
+        endpoint: &Endpoint,
+        expected: &Expectations,
+        key: &PeerKey,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let mut rng = UnwrapErr(SysRng);
+        let mut transport = Transport::connect(endpoint, timeout)?;
+        let mut outgoing = vec![0; MAX_FRAME];
+
+        let (greeting, size) = Greeting::new(&mut rng, &mut outgoing);
+        transport.send(&outgoing[..size])?;
+        let offer = match endpoint.framing {
+            Framing::Relay => transport.receive()?,
+            Framing::Rescue => skip_to_offer(&mut transport, &greeting)?,
+        };
+        let offered = greeting.receive(&offer)?;
+        let attested = verify_offer(&offered, expected)?;
+        let endorsement = attested.endorsement();
+        endorsement.check_expiry(SystemTime::now())?;
+        let chain = [endorsement.leaf.clone(), endorsement.issuer.clone()];
+        let evidence = Evidence::new(offered.attested_key(), offered.report(), &chain);
+
+        let (proving, size) = offered.accept(key, &mut rng, &mut outgoing)?;
+        transport.send(&outgoing[..size])?;
+        let client = proving.receive(&mut transport.receive()?)?;
+        Ok(Self {
+            transport,
+            client,
+            evidence,
+            attested,
+            outgoing,
+        })
+    }
+
+    /// After any error but [`Error::Refused`], the connection is over, and the call may have run.
+    pub fn call(&mut self, service: u32, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
+        let size = self
+            .client
+            .call(service, call, request, &mut self.outgoing)?;
+        self.transport.send(&self.outgoing[..size])?;
+        let mut frame = self.transport.receive()?;
+        let reply = self.client.receive(&mut frame)?;
+        reply.map(<[u8]>::to_vec).map_err(Error::Refused)
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.transport.set_timeout(timeout);
+    }
+
+    pub fn role(&self) -> Role {
+        self.client.role()
+    }
+
+    pub fn attested(&self) -> &Attested {
+        &self.attested
+    }
+
+    /// With its whole chain, so that it can be verified later on its own.
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+}
+
+fn verify_offer(offered: &Offered<'_>, expected: &Expectations) -> Result<Attested, Error> {
+    let certificates = match read_certificate_table(offered.certificates()) {
+        Err(_) if !expected.certificates.is_empty() => Vec::new(),
+        certificates => certificates?,
+    };
+    Evidence::new(offered.attested_key(), offered.report(), &certificates).verify(expected)
+}
+
+/// A serial line may still hold answers, whole or cut, for a client that has gone.
+fn skip_to_offer(transport: &mut Transport, greeting: &Greeting) -> Result<Vec<u8>, Error> {
+    let mut last_skipped = None;
+    loop {
+        match transport.receive() {
+            Ok(frame) => match greeting.receive(&frame) {
+                Ok(_) => return Ok(frame),
+                Err(failure) => last_skipped = Some(failure),
+            },
+            Err(Error::Channel(Failure::Malformed)) => {}
+            Err(error) => return Err(last_skipped.map_or(error, Error::Channel)),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! What a VM shows to prove what it is, and the rules by which that is judged.
+
+use serde::{Deserialize, Serialize};
+use veil_abi::Level;
+use veil_abi::channel::Signature;
+use veil_abi::config::PublicKey;
+use x509_cert::der::Encode;
+
+use crate::{Certificate, Endorsement, Error, Report, Root, Tcb, printable, read_certificates};
+
+const VERSION: u32 = 1;
+
+/// What the verifier requires of a VM.
+#[derive(Clone, Debug)]
+pub struct Expectations {
+    pub digest: [u8; 48],
+    /// What the digest was computed from, a line each, to be shown if the VM has another.
+    pub inputs: Vec<String>,
+    pub trust_emulator: bool,
+    pub allow_debug: bool,
+    pub minimum_tcb: Tcb,
+    /// For a host that supplies none, or stale ones. They are checked like the host's.
+    pub certificates: Vec<Certificate>,
+}
+
+impl Expectations {
+    /// Real hardware, with no debugging, that runs the image with this digest.
+    pub fn new(digest: [u8; 48]) -> Self {
+        Self {
+            digest,
+            inputs: Vec::new(),
+            trust_emulator: false,
+            allow_debug: false,
+            minimum_tcb: Tcb::default(),
+            certificates: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Der(#[serde(with = "hex")] Vec<u8>);
+
+/// One boot's report, the key that it binds, and the certificates behind it. None of it is secret.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Evidence {
+    version: u32,
+    #[serde(with = "hex")]
+    attested_key: PublicKey,
+    #[serde(with = "hex")]
+    report: Vec<u8>,
+    certificates: Vec<Der>,
+}
+
+impl Evidence {
+    pub fn new(attested_key: &PublicKey, report: &[u8], certificates: &[Certificate]) -> Self {
+        let encode = |it: &Certificate| Der(it.to_der().expect("what was decoded can be encoded"));
+        Self {
+            version: VERSION,
+            attested_key: *attested_key,
+            report: report.to_vec(),
+            certificates: certificates.iter().map(encode).collect(),
+        }
+    }
+
+    /// One line of JSON.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("evidence is plain data")
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let damaged =
+            |error: serde_json::Error| Error::BadEvidence(printable(error.to_string().as_bytes()));
+        let Versioned { version } = serde_json::from_slice(bytes).map_err(damaged)?;
+        check_version(version)?;
+        serde_json::from_slice(bytes).map_err(damaged)
+    }
+
+    /// Makes every check that needs neither the VM nor a clock.
+    pub fn verify(&self, expected: &Expectations) -> Result<Attested, Error> {
+        check_version(self.version)?;
+        let report = Report::parse(&self.report)?;
+        let mut certificates = expected.certificates.clone();
+        for Der(bytes) in &self.certificates {
+            certificates.extend(read_certificates(bytes)?);
+        }
+        let endorsement = Endorsement::find(&report, &certificates)?;
+        if endorsement.root == Root::Emulator && !expected.trust_emulator {
+            return Err(Error::Emulator);
+        }
+        check_claims(&report, endorsement.tcb, expected)?;
+        if *report.report_data() != veil_channel::report_data(&self.attested_key) {
+            return Err(Error::KeyBinding);
+        }
+        Ok(Attested {
+            report,
+            endorsement,
+            key: self.attested_key,
+        })
+    }
+}
+
+fn check_version(version: u32) -> Result<(), Error> {
+    if version != VERSION {
+        let cause = format!("it has version {version}, but only version {VERSION} is known");
+        return Err(Error::BadEvidence(cause));
+    }
+    Ok(())
+}
+
+fn check_claims(report: &Report, tcb: Tcb, expected: &Expectations) -> Result<(), Error> {
+    // Linux can get reports with the same digest, over data of its choice, for VMPL 3 and VMPL 0.
+    if report.vmpl() != Level::Services as u32 {
+        return Err(Error::Vmpl(report.vmpl()));
+    }
+    if report.allows_debug() && !expected.allow_debug {
+        return Err(Error::DebugPolicy);
+    }
+    if report.allows_migration_agent() {
+        return Err(Error::MigrationPolicy);
+    }
+    if !tcb.reaches(&expected.minimum_tcb) {
+        return Err(Error::TcbTooOld {
+            found: tcb,
+            minimum: expected.minimum_tcb,
+        });
+    }
+    if report.launch_digest() != expected.digest {
+        return Err(Error::Digest {
+            reported: report.launch_digest().into(),
+            expected: expected.digest.into(),
+            inputs: expected.inputs.clone(),
+        });
+    }
+    Ok(())
+}
+
+/// Evidence that has passed: its key is held by VMPL1 of the expected image, and by nothing else.
+#[derive(Clone)]
+pub struct Attested {
+    report: Report,
+    endorsement: Endorsement,
+    key: PublicKey,
+}
+
+impl Attested {
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    pub fn endorsement(&self) -> &Endorsement {
+        &self.endorsement
+    }
+
+    pub fn digest(&self) -> [u8; 48] {
+        self.report.launch_digest()
+    }
+
+    /// Names the boot.
+    pub fn epoch(&self) -> [u8; 16] {
+        veil_channel::epoch(&self.key)
+    }
+
+    pub fn is_emulated(&self) -> bool {
+        self.endorsement.root == Root::Emulator
+    }
+
+    /// Checks that a service of this boot signed `message` under `label`.
+    pub fn check_signature(
+        &self,
+        label: &str,
+        message: &[u8],
+        signature: &Signature,
+    ) -> Result<(), Error> {
+        let is_good = veil_channel::verify(&self.key, label, message, signature);
+        is_good.then_some(()).ok_or(Error::Signature)
+    }
+}

@@ -1,0 +1,161 @@
+//! The attestation report (AMD 56860, 7.3).
+
+use std::fmt;
+use std::mem::offset_of;
+
+use p384::ecdsa::signature::Verifier;
+use p384::ecdsa::{Signature, VerifyingKey};
+use veil_abi::channel::REPORT_SIZE;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Error;
+
+const ECDSA_P384_SHA384: u32 = 1;
+const POLICY_MIGRATION_AGENT: u64 = 1 << 18;
+const POLICY_DEBUG: u64 = 1 << 19;
+
+/// The fields that lie at the same place in versions 2 to 5, and every other byte as it came.
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Fields {
+    version: U32,
+    _04: [u8; 4],
+    policy: U64,
+    _10: [u8; 0x20],
+    vmpl: U32,
+    algorithm: U32,
+    _38: [u8; 0x10],
+    key_flags: U32,
+    _4c: [u8; 4],
+    report_data: [u8; 64],
+    measurement: [u8; 48],
+    _c0: [u8; 0xc0],
+    reported_tcb: [u8; 8],
+    _188: [u8; 0x18],
+    chip_id: [u8; 64],
+    _1e0: [u8; 0xc0],
+    r: [u8; 72],
+    s: [u8; 72],
+    _330: [u8; 0x170],
+}
+
+const _: () = {
+    assert!(size_of::<Fields>() == REPORT_SIZE);
+    assert!(offset_of!(Fields, vmpl) == 0x30 && offset_of!(Fields, measurement) == 0x90);
+    assert!(offset_of!(Fields, chip_id) == 0x1a0 && offset_of!(Fields, r) == 0x2a0);
+};
+
+/// The kind of key that signs a report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SigningKey {
+    /// Belongs to one chip.
+    Vcek,
+    /// Belongs to a cloud provider.
+    Vlek,
+}
+
+impl fmt::Display for SigningKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vcek => "VCEK",
+            Self::Vlek => "VLEK",
+        })
+    }
+}
+
+/// A report in a known format. Only an [`Endorsement`](crate::Endorsement) makes it believable.
+#[derive(Clone)]
+pub struct Report {
+    fields: Fields,
+    signing_key: SigningKey,
+}
+
+impl Report {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        let unusable = |cause: String| Err(Error::BadReport(cause));
+        if bytes.iter().all(|&byte| byte == 0) {
+            return unusable("it is empty or all zeros".into());
+        }
+        // A later version may have another size, so the version is named first.
+        if let Ok((version, _)) = U32::read_from_prefix(bytes)
+            && !(2..=5).contains(&version.get())
+        {
+            return Err(Error::ReportVersion(version.get()));
+        }
+        let Ok(fields) = Fields::read_from_bytes(bytes) else {
+            return unusable(format!("it has {} bytes, not {REPORT_SIZE}", bytes.len()));
+        };
+        if fields.algorithm != ECDSA_P384_SHA384 {
+            return unusable(format!(
+                "signature algorithm {} is unknown",
+                fields.algorithm
+            ));
+        }
+        let signing_key = match fields.key_flags.get() >> 2 & 7 {
+            0 => SigningKey::Vcek,
+            1 => SigningKey::Vlek,
+            7 => return unusable("it is not signed, since the host masks the chip's key".into()),
+            other => return unusable(format!("signing key {other} is unknown")),
+        };
+        Ok(Self {
+            fields,
+            signing_key,
+        })
+    }
+
+    pub fn version(&self) -> u32 {
+        self.fields.version.get()
+    }
+
+    pub fn policy(&self) -> u64 {
+        self.fields.policy.get()
+    }
+
+    pub fn allows_debug(&self) -> bool {
+        self.policy() & POLICY_DEBUG != 0
+    }
+
+    pub fn allows_migration_agent(&self) -> bool {
+        self.policy() & POLICY_MIGRATION_AGENT != 0
+    }
+
+    pub fn vmpl(&self) -> u32 {
+        self.fields.vmpl.get()
+    }
+
+    pub fn signing_key(&self) -> SigningKey {
+        self.signing_key
+    }
+
+    pub fn report_data(&self) -> &[u8; 64] {
+        &self.fields.report_data
+    }
+
+    pub fn launch_digest(&self) -> [u8; 48] {
+        self.fields.measurement
+    }
+
+    /// All zeros if the host masks it.
+    pub fn chip_id(&self) -> &[u8; 64] {
+        &self.fields.chip_id
+    }
+
+    pub(crate) fn reported_tcb(&self) -> [u8; 8] {
+        self.fields.reported_tcb
+    }
+
+    pub(crate) fn is_signed_by(&self, key: &VerifyingKey) -> bool {
+        let signed = &self.fields.as_bytes()[..offset_of!(Fields, r)];
+        let scalars = big_endian(&self.fields.r).zip(big_endian(&self.fields.s));
+        let signature = scalars.and_then(|(r, s)| Signature::from_scalars(r, s).ok());
+        // The rest is reserved. Nothing signs it, so it must not be free to carry anything.
+        self.fields._330.iter().all(|&byte| byte == 0)
+            && signature.is_some_and(|signature| key.verify(signed, &signature).is_ok())
+    }
+}
+
+fn big_endian(scalar: &[u8; 72]) -> Option<[u8; 48]> {
+    let fits = scalar[48..].iter().all(|&byte| byte == 0);
+    fits.then(|| std::array::from_fn(|index| scalar[47 - index]))
+}

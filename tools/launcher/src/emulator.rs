@@ -1,0 +1,155 @@
+//! The emulator's process, and the threads that listen to it.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::SyncSender;
+use std::thread;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::command_line::{self, Wiring};
+use crate::console::Transcript;
+use crate::process::{die_with_this_thread, inherit};
+use crate::supervisor::Event;
+use crate::{Boot, HostAccess, RunOptions, say};
+
+pub struct Emulator {
+    child: Child,
+    control: UnixStream,
+    pub console: Transcript,
+    /// What QEMU itself has printed.
+    pub messages: Transcript,
+    pub agent_port: Option<UnixStream>,
+    pub rescue_line: Option<UnixStream>,
+}
+
+/// The emulator's ends of the connections to it.
+#[derive(Default)]
+struct Inherited(Vec<OwnedFd>);
+
+impl Inherited {
+    fn add(&mut self, end: impl Into<OwnedFd>) -> RawFd {
+        let end = end.into();
+        let number = end.as_raw_fd();
+        self.0.push(end);
+        number
+    }
+
+    fn socket(&mut self) -> io::Result<(UnixStream, RawFd)> {
+        UnixStream::pair().map(|(ours, theirs)| (ours, self.add(theirs)))
+    }
+
+    fn socket_if(&mut self, wanted: bool) -> io::Result<(Option<UnixStream>, Option<RawFd>)> {
+        Ok(wanted.then(|| self.socket()).transpose()?.unzip())
+    }
+}
+
+impl Emulator {
+    /// [`Event::EmulatorGone`] comes after everything that the emulator said.
+    pub fn start(
+        options: &RunOptions,
+        boot: &Boot,
+        relay_port: Option<u16>,
+        events: &SyncSender<Event>,
+    ) -> Result<Self> {
+        let console_file = options.console.as_ref().map(|path| {
+            File::create(path)
+                .with_context(|| format!("--console: cannot write {}", path.display()))
+        });
+        let console_file = console_file.transpose()?;
+
+        let mut inherited = Inherited::default();
+        let (reports, reports_end) = io::pipe()?;
+        let (printed, printed_end) = io::pipe()?;
+        let (control, control_end) = inherited.socket()?;
+        let (console_line, console_end) = inherited.socket()?;
+        let (agent_port, agent) = inherited.socket_if(boot.host_access != HostAccess::Off)?;
+        let (rescue_line, rescue) = inherited.socket_if(options.hold)?;
+        let wiring = Wiring {
+            events: inherited.add(reports_end),
+            control: control_end,
+            console: console_end,
+            agent,
+            rescue,
+            relay_port,
+        };
+
+        let mut command = Command::new(&boot.emulator);
+        command
+            .args(command_line::build(options, boot, &wiring))
+            .stdin(Stdio::null())
+            .stdout(printed_end.try_clone()?)
+            .stderr(printed_end)
+            // Ctrl-C is for us: the guest gets time to flush its disk.
+            .process_group(0);
+        inherit(&mut command, inherited.0);
+        die_with_this_thread(&mut command);
+        let failure = || format!("cannot start the emulator {}", boot.emulator.display());
+        let emulator = Self {
+            child: command.spawn().with_context(failure)?,
+            control,
+            console: Transcript::default(),
+            messages: Transcript::default(),
+            agent_port,
+            rescue_line,
+        };
+        emulator.execute(json!({"execute": "qmp_capabilities"}));
+
+        let (console, messages) = (emulator.console.clone(), emulator.messages.clone());
+        let events = events.clone();
+        thread::spawn(move || {
+            thread::scope(|scope| {
+                scope.spawn(|| messages.record(printed, None, || ()));
+                scope.spawn(|| {
+                    let halted = || drop(events.send(Event::LinuxHalted));
+                    if let Err(error) = console.record(console_line, console_file.as_ref(), halted)
+                    {
+                        say(format_args!("--console: the file is incomplete: {error}"));
+                    }
+                });
+                let lines = BufReader::new(reports).lines().map_while(Result::ok);
+                for report in lines.filter_map(|line| serde_json::from_str(&line).ok()) {
+                    let _ = events.send(Event::Emulator(report));
+                }
+            });
+            events.send(Event::EmulatorGone)
+        });
+        Ok(emulator)
+    }
+
+    /// Parks Linux for good, and gives VMPL1 the processor.
+    pub fn rescue(&self) {
+        let arguments = json!({"path": "/objects/snp", "property": "rescue", "value": true});
+        self.execute(json!({"execute": "qom-set", "arguments": arguments}));
+    }
+
+    /// Lets the emulator write its last counts before it ends.
+    pub fn quit(&self) {
+        self.execute(json!({"execute": "quit"}));
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+    }
+
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.child.wait()
+    }
+
+    /// The result comes as an event, and so does the emulator's death.
+    fn execute(&self, command: Value) {
+        let _ = (&self.control).write_all(format!("{command}\n").as_bytes());
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.wait();
+    }
+}

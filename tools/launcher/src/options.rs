@@ -1,0 +1,276 @@
+//! The options of `veilctl run`, and the checks that need no VM.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+use veil_abi::layout::MAX_CPUS;
+
+use crate::{Boot, HostAccess};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct RunOptions {
+    /// How many vCPUs the VM has
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_CPUS as i64))]
+    pub cpus: u32,
+
+    /// The VM's memory, such as 512M or 6G
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_memory)]
+    pub memory: u64,
+
+    /// Show DIR at /mnt/share, writable
+    #[arg(long, value_name = "DIR")]
+    pub share: Option<PathBuf>,
+
+    /// Show the host's files at /mnt/host, read-only and ready for chroot
+    #[arg(long)]
+    pub host_root: bool,
+
+    /// Serve the owner's channel on 127.0.0.1:P
+    #[arg(long, value_name = "P", value_parser = parse_port)]
+    pub port: Option<u16>,
+
+    /// Let 127.0.0.1:P reach the guest's TCP port Q; may be repeated
+    #[arg(long, value_name = "P:Q", value_parser = parse_forward)]
+    pub forward: Vec<Forward>,
+
+    /// Let the guest open connections
+    #[arg(long)]
+    pub network: bool,
+
+    /// Attach FILE, a raw image, as /dev/vda
+    #[arg(long, value_name = "FILE")]
+    pub disk: Option<PathBuf>,
+
+    /// When Linux ends, in whatever way, keep the VM for the owner's channel
+    #[arg(long)]
+    pub hold: bool,
+
+    /// Serve the rescue channel on 127.0.0.1:P; its first request stops Linux for good
+    #[arg(long, value_name = "P", requires = "hold", value_parser = parse_port)]
+    pub rescue_port: Option<u16>,
+
+    /// Write firmware and kernel messages to FILE; otherwise they are shown only on failure
+    #[arg(long, value_name = "FILE")]
+    pub console: Option<PathBuf>,
+
+    /// Stop the VM after this long, with exit status 124
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    pub timeout: Option<Duration>,
+
+    /// Keep counts of level switches, RMPADJUST and PVALIDATE in FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
+
+    /// Serve a gdb stub on 127.0.0.1:P
+    #[arg(long, value_name = "P", value_parser = parse_port)]
+    pub gdb: Option<u16>,
+
+    /// Run no instruction until gdb says so
+    #[arg(long, requires = "gdb")]
+    pub gdb_wait: bool,
+
+    /// Set a property of the emulator; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_property)]
+    pub emulator_option: Vec<(String, String)>,
+
+    /// The command to run as root in the guest; by default a shell
+    #[arg(last = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Forward {
+    pub host: u16,
+    pub guest: u16,
+}
+
+/// Reads a number of bytes, with an optional binary unit: `4096`, `512M`, `6GiB`.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+    let number = text[..text.len() - unit.len()].parse::<u64>().ok();
+    let shift = match unit.to_ascii_uppercase().as_str() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(10),
+        "M" | "MB" | "MIB" => Some(20),
+        "G" | "GB" | "GIB" => Some(30),
+        "T" | "TB" | "TIB" => Some(40),
+        _ => None,
+    };
+    let (number, shift) = number
+        .zip(shift)
+        .ok_or("expected a whole number and a unit (K, M, G or T), such as 1536M")?;
+    let size = number.checked_mul(1 << shift);
+    size.ok_or_else(|| "the size is too large".into())
+}
+
+fn parse_memory(text: &str) -> Result<u64, String> {
+    match parse_size(text)? {
+        size if size > 0 && size.is_multiple_of(1 << 20) => Ok(size),
+        _ => Err("expected one or more whole mebibytes, with a unit, such as 512M or 6G".into()),
+    }
+}
+
+fn parse_port(text: &str) -> Result<u16, &'static str> {
+    let port = text.parse().ok().filter(|&port| port != 0);
+    port.ok_or("expected a port from 1 to 65535")
+}
+
+fn parse_forward(text: &str) -> Result<Forward, &'static str> {
+    let (host, guest) = text
+        .split_once(':')
+        .ok_or("expected the host's port and the guest's, such as 8080:80")?;
+    Ok(Forward {
+        host: parse_port(host)?,
+        guest: parse_port(guest)?,
+    })
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok();
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .filter(|duration| !duration.is_zero())
+        .ok_or("expected a number of seconds greater than 0")
+}
+
+fn parse_property(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some(("id" | "qom-type" | "events" | "stats" | "hold", _)) => {
+            Err("veilctl sets this property itself")
+        }
+        Some((key, value)) if !key.is_empty() && !key.contains(',') => {
+            Ok((key.into(), value.into()))
+        }
+        _ => Err("expected KEY=VALUE"),
+    }
+}
+
+impl RunOptions {
+    /// The first option that only the guest's agent can carry out.
+    pub(crate) fn needs_agent(&self) -> Option<&'static str> {
+        let uses = [
+            (!self.command.is_empty(), "a command"),
+            (self.share.is_some(), "--share"),
+            (self.host_root, "--host-root"),
+        ];
+        uses.into_iter()
+            .find_map(|(used, name)| used.then_some(name))
+    }
+
+    pub(crate) fn check(&self, boot: &Boot) -> Result<()> {
+        if let (HostAccess::Off, Some(what)) = (boot.host_access, self.needs_agent()) {
+            bail!(
+                "{what} needs guest.host_access, which is off: this guest runs only its measured \
+                 init and guest.run"
+            );
+        }
+        for path in [&boot.igvm]
+            .into_iter()
+            .chain(&boot.kernel)
+            .chain(&boot.initrd)
+        {
+            File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        check_path("--share", &self.share, |path| {
+            Ok(fs::read_dir(path).map(drop)?)
+        })?;
+        check_path("--disk", &self.disk, check_disk)?;
+        check_path("--stats", &self.stats, check_replaceable)?;
+        self.check_ports()
+    }
+
+    /// Holds every port until all are checked, so that one given twice shows too.
+    fn check_ports(&self) -> Result<()> {
+        let named = [
+            ("--port", self.port),
+            ("--rescue-port", self.rescue_port),
+            ("--gdb", self.gdb),
+        ];
+        let forwarded = self.forward.iter().map(|it| ("--forward", Some(it.host)));
+        let ports = named.into_iter().chain(forwarded);
+        let listeners = ports.filter_map(|(option, port)| Some(listen(option, port?)));
+        listeners.collect::<Result<Vec<_>>>().map(drop)
+    }
+}
+
+pub(crate) fn listen(option: &str, port: u16) -> Result<TcpListener> {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        .with_context(|| format!("{option}: cannot listen on 127.0.0.1:{port}"))
+}
+
+fn check_path(option: &str, path: &Option<PathBuf>, check: fn(&Path) -> Result<()>) -> Result<()> {
+    let Some(path) = path else { return Ok(()) };
+    check(path).with_context(|| format!("{option}: cannot use {}", path.display()))
+}
+
+fn check_disk(path: &Path) -> Result<()> {
+    const ADVICE: &str = "`truncate -s 1G FILE` makes a blank disk";
+    ensure!(path.try_exists()?, "there is no such file; {ADVICE}");
+    let metadata = File::options()
+        .read(true)
+        .write(true)
+        .open(path)?
+        .metadata()?;
+    ensure!(
+        !metadata.is_file() || metadata.len() > 0,
+        "it is empty; {ADVICE}"
+    );
+    Ok(())
+}
+
+/// The emulator renames a new file over this one, which must not happen to a device or a link.
+fn check_replaceable(path: &Path) -> Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(metadata) => ensure!(metadata.is_file(), "it is not a regular file"),
+        Err(_) => File::create_new(path).and_then(|_| fs::remove_file(path))?,
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    pub(crate) fn parse(words: &[&str]) -> Result<RunOptions, clap::Error> {
+        let command = RunOptions::augment_args(Command::new("run").no_binary_name(true));
+        RunOptions::from_arg_matches(&command.try_get_matches_from(words)?)
+    }
+
+    #[test]
+    fn sizes_take_binary_units() {
+        assert_eq!(parse_size("4096"), Ok(4096));
+        assert_eq!(parse_size("512m"), Ok(512 << 20));
+        assert_eq!(parse_size("6GiB"), Ok(6 << 30));
+        for bad in ["", "G", "1.5G", "-1M", "1X", "99999999999T"] {
+            assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn bad_values_are_explained() {
+        for (words, cause) in [
+            (["--cpus", "0"], "1..=64"),
+            (["--cpus", "65"], "1..=64"),
+            (["--memory", "512"], "with a unit"),
+            (["--port", "0"], "1 to 65535"),
+            (["--forward", "80"], "8080:80"),
+            (["--forward", "0.0.0.0:80:80"], "1 to 65535"),
+            (["--timeout", "0"], "greater than 0"),
+            (["--timeout", "nan"], "greater than 0"),
+            (["--rescue-port", "7000"], "--hold"),
+            (["--emulator-option", "chip"], "expected KEY=VALUE"),
+            (["--emulator-option", "events=x"], "itself"),
+        ] {
+            let message = parse(&words).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! The one loop that decides when a VM ends, and with what status. It never waits for the guest.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGWINCH};
+use signal_hook::iterator::Signals;
+use veil_agent_protocol::{Control, VERSION};
+
+use crate::emulator::Emulator;
+use crate::ending::{Ending, Report, Stop};
+use crate::options::listen;
+use crate::rescue::Switchboard;
+use crate::session::Session;
+use crate::{Boot, HostAccess, RunOptions, process, say};
+
+/// How long a guest that may have no agent gets to start one, unless `--timeout` says otherwise.
+const AGENT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long the guest gets to stop its command, the emulator to quit, or a reader to catch up.
+const GRACE: Duration = Duration::from_secs(5);
+const GRACE_WITH_DISK: Duration = Duration::from_secs(30);
+/// The console travels apart from the emulator's events, and may lag behind them.
+const CONSOLE_LAG: Duration = Duration::from_millis(100);
+
+pub enum Event {
+    Agent(Control),
+    AgentLost(io::Error),
+    /// Standard output and error are both done with, because of this error if there is one.
+    OutputEnded(Option<io::Error>),
+    Emulator(Report),
+    EmulatorGone,
+    LinuxHalted,
+    RescueWanted,
+    Signal(i32),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Booting,
+    /// The agent has answered.
+    Running,
+    /// The agent has been asked to end the command.
+    Stopping,
+    /// Under `--hold`: Linux has been asked to end.
+    Parking,
+    Held,
+    Quitting,
+    Gone,
+}
+
+struct Supervisor<'a> {
+    options: &'a RunOptions,
+    emulator: Emulator,
+    session: Option<Session>,
+    switchboard: Option<Arc<Switchboard>>,
+    phase: Phase,
+    /// When to stop waiting for the next phase.
+    phase_deadline: Option<Instant>,
+    timeout: Option<Instant>,
+    /// A signal or the time-out has come, so nothing is waited for without a limit.
+    interrupted: bool,
+    awaits_output: bool,
+    output_error: Option<io::Error>,
+    /// What the user has not been told yet.
+    ending: Option<Ending>,
+    status: Option<u8>,
+}
+
+pub fn supervise(options: &RunOptions, boot: &Boot) -> Result<u8> {
+    let (sender, events) = mpsc::sync_channel(64);
+    forward_signals(sender.clone())?;
+    let mut supervisor = Supervisor::start(options, boot, &sender)?;
+    supervisor.follow(&events)?;
+    supervisor.finish()
+}
+
+fn forward_signals(events: SyncSender<Event>) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGWINCH])?;
+    if !process::is_ignored(SIGHUP) {
+        signals.add_signal(SIGHUP)?;
+    }
+    thread::spawn(move || {
+        signals
+            .forever()
+            .all(|it| events.send(Event::Signal(it)).is_ok())
+    });
+    Ok(())
+}
+
+fn after(delay: Duration) -> Option<Instant> {
+    Instant::now().checked_add(delay)
+}
+
+impl<'a> Supervisor<'a> {
+    fn start(options: &'a RunOptions, boot: &Boot, events: &SyncSender<Event>) -> Result<Self> {
+        let rescue_port = options.rescue_port.map(|it| listen("--rescue-port", it));
+        let rescue_port = rescue_port.transpose()?;
+        // Under --hold we keep --port, so that it outlives Linux, and the emulator gets another.
+        let held_port = match options.port.filter(|_| options.hold) {
+            Some(port) => Some((
+                listen("--port", port)?,
+                listen("--port", 0)?.local_addr()?.port(),
+            )),
+            None => None,
+        };
+        let relay_port = held_port.as_ref().map(|it| it.1).or(options.port);
+
+        say("running in the SEV-SNP emulator, which protects nothing from this host");
+        let mut emulator = Emulator::start(options, boot, relay_port, events)?;
+        let offer = |port| Session::offer(port, options, events);
+        let session = emulator.agent_port.take().map(offer).transpose()?;
+        let switchboard = emulator
+            .rescue_line
+            .take()
+            .map(Switchboard::new)
+            .transpose()?;
+        if let (Some(board), Some((listener, relay_port))) = (&switchboard, held_port) {
+            board.serve_port(listener, relay_port);
+        }
+        if let (Some(board), Some(listener)) = (&switchboard, rescue_port) {
+            board.serve_rescue_port(listener, events.clone());
+        }
+
+        let may_wait_in_vain = boot.host_access == HostAccess::Unknown
+            && options.needs_agent().is_some()
+            && options.timeout.is_none()
+            && options.gdb.is_none();
+        Ok(Self {
+            options,
+            emulator,
+            awaits_output: session.is_some(),
+            session,
+            switchboard,
+            phase: Phase::Booting,
+            phase_deadline: after(AGENT_PATIENCE).filter(|_| may_wait_in_vain),
+            timeout: options.timeout.and_then(after),
+            interrupted: false,
+            output_error: None,
+            ending: None,
+            status: None,
+        })
+    }
+
+    fn follow(&mut self, events: &Receiver<Event>) -> Result<()> {
+        while self.phase != Phase::Gone || self.awaits_output {
+            let now = Instant::now();
+            if self.timeout.take_if(|at| *at <= now).is_some() {
+                self.time_out();
+            } else if self.phase_deadline.take_if(|at| *at <= now).is_some() {
+                self.lose_patience();
+            } else {
+                let next = self.timeout.into_iter().chain(self.phase_deadline).min();
+                if let Ok(event) = events.recv_timeout(next.map_or(Duration::MAX, |at| at - now)) {
+                    self.handle(event)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Agent(control) => self.hear_agent(control)?,
+            Event::AgentLost(error) if error.kind() == io::ErrorKind::InvalidData => {
+                self.end_linux(Ending::BadAgent(error.to_string()));
+            }
+            // The port closes only with the emulator.
+            Event::AgentLost(_) => {}
+            Event::OutputEnded(error) => (self.awaits_output, self.output_error) = (false, error),
+            Event::Emulator(Report::Stop(stop)) => self.conclude(Ending::Stopped(stop)),
+            Event::Emulator(Report::LinuxStopped) => self.hold(),
+            Event::EmulatorGone => {
+                let status = self.emulator.wait()?;
+                if self.phase < Phase::Quitting && self.ending.is_none() {
+                    self.conclude(Ending::EmulatorDied(status));
+                }
+                self.enter(Phase::Gone, self.interrupted.then_some(GRACE));
+            }
+            Event::LinuxHalted => self.end_linux(Ending::Halted),
+            Event::RescueWanted => self.end_linux(Ending::Rescued),
+            Event::Signal(SIGWINCH) => self.session.iter().for_each(Session::resize),
+            Event::Signal(signal) => {
+                // This is how a held VM is meant to end, so Linux's status stands.
+                if self.status.is_none() {
+                    self.conclude(Ending::Signalled(signal as u8));
+                }
+                self.interrupt(Some(signal));
+            }
+        }
+        Ok(())
+    }
+
+    fn hear_agent(&mut self, control: Control) -> io::Result<()> {
+        match (control, self.phase) {
+            (Control::Hello { version: VERSION }, Phase::Booting) => {
+                self.enter(Phase::Running, None);
+                self.session
+                    .iter_mut()
+                    .try_for_each(Session::attach_input)?;
+            }
+            (Control::Hello { version }, Phase::Booting) => {
+                let why = format!("it speaks version {version}, and veilctl version {VERSION}");
+                self.end_linux(Ending::BadAgent(why));
+            }
+            (Control::Exit { status }, Phase::Running) if self.options.hold => {
+                self.conclude(Ending::Command(status));
+                self.tell_agent(Control::PowerOff);
+                self.enter(Phase::Parking, Some(GRACE));
+            }
+            (Control::Exit { status }, Phase::Running | Phase::Stopping) => {
+                self.conclude(Ending::Command(status));
+                self.quit();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn time_out(&mut self) {
+        self.conclude(Ending::TimedOut(self.options.timeout.unwrap_or_default()));
+        self.interrupt(self.options.disk.is_some().then_some(SIGKILL));
+    }
+
+    /// Ends the VM; with a `signal` for the command, only after the guest has flushed its disk.
+    fn interrupt(&mut self, signal: Option<i32>) {
+        self.interrupted = true;
+        match (self.phase, signal) {
+            (Phase::Running, Some(signal)) => {
+                let signal = signal as u8;
+                self.tell_agent(Control::Stop { signal });
+                let has_disk = self.options.disk.is_some();
+                self.enter(
+                    Phase::Stopping,
+                    Some(if has_disk { GRACE_WITH_DISK } else { GRACE }),
+                );
+            }
+            (Phase::Quitting | Phase::Gone, _) => self.lose_patience(),
+            _ => self.quit(),
+        }
+    }
+
+    fn lose_patience(&mut self) {
+        match self.phase {
+            Phase::Booting => self.end_linux(Ending::NoAgent(AGENT_PATIENCE)),
+            Phase::Parking => self.emulator.rescue(),
+            Phase::Running | Phase::Stopping | Phase::Held => self.quit(),
+            Phase::Quitting => self.emulator.kill(),
+            Phase::Gone => self.awaits_output = false,
+        }
+    }
+
+    fn end_linux(&mut self, ending: Ending) {
+        if self.phase > Phase::Running {
+            return;
+        }
+        self.conclude(ending);
+        if self.options.hold {
+            self.emulator.rescue();
+            self.enter(Phase::Parking, None);
+        } else {
+            self.quit();
+        }
+    }
+
+    fn hold(&mut self) {
+        self.switchboard.iter().for_each(|it| it.linux_stopped());
+        if self.interrupted {
+            return self.quit();
+        }
+        self.enter(Phase::Held, None);
+        thread::sleep(CONSOLE_LAG);
+        self.announce();
+        let way_in = match (self.options.port, self.options.rescue_port) {
+            (Some(port), _) => format!("--connect 127.0.0.1:{port}"),
+            (None, Some(port)) => format!("--connect 127.0.0.1:{port} --rescue"),
+            (None, None) => "no port was given".into(),
+        };
+        say(format_args!(
+            "Linux has ended; the VM is held for the owner ({way_in}). Ctrl-C ends it"
+        ));
+    }
+
+    fn quit(&mut self) {
+        if self.phase < Phase::Quitting {
+            self.emulator.quit();
+            self.enter(Phase::Quitting, Some(GRACE));
+        }
+    }
+
+    fn enter(&mut self, phase: Phase, patience: Option<Duration>) {
+        self.phase = phase;
+        self.phase_deadline = patience.and_then(after);
+    }
+
+    fn tell_agent(&self, control: Control) {
+        if let Some(session) = &self.session {
+            session.send(control);
+        }
+    }
+
+    /// The first cause counts, but a command's status hides no trouble that comes after it.
+    fn conclude(&mut self, ending: Ending) {
+        match (&self.ending, &ending) {
+            (Some(Ending::Command(_)), Ending::Stopped(Stop::PowerOff)) => {}
+            (None | Some(Ending::Command(_)), _) => self.ending = Some(ending),
+            _ => {}
+        }
+    }
+
+    fn announce(&mut self) {
+        self.session.iter_mut().for_each(Session::release_terminal);
+        let Some(ending) = self.ending.take() else {
+            return;
+        };
+        let has_command = !self.options.command.is_empty();
+        let (status, failure) = ending.explain(has_command, self.emulator.console.panic());
+        let console_is_news = self.status.replace(status).is_none();
+        let Some(failure) = failure else { return };
+        let console = self.emulator.console.text();
+        if console_is_news && self.options.console.is_none() && !console.is_empty() {
+            say(format_args!("the console ends with:{console}"));
+        }
+        let messages = self.emulator.messages.text();
+        if !messages.is_empty() {
+            say(format_args!("the emulator said:{messages}"));
+        }
+        say(failure);
+    }
+
+    fn finish(mut self) -> Result<u8> {
+        self.announce();
+        if let Some(disk) = &self.options.disk {
+            let flushed = File::open(disk).and_then(|file| file.sync_all());
+            flushed.with_context(|| format!("--disk: cannot flush {}", disk.display()))?;
+        }
+        match self.output_error {
+            Some(error) => Err(error).context("cannot write the command's output"),
+            None => Ok(self.status.unwrap_or(crate::STATUS_FAILED)),
+        }
+    }
+}

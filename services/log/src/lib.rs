@@ -1,1 +1,140 @@
+//! The protected audit log: Linux can only append to it, and only the owner can free what has
+//! been read from it.
+
 #![no_std]
+#![forbid(unsafe_code)]
+
+mod batch;
+pub mod chain;
+mod ledger;
+pub mod settings;
+mod store;
+
+use core::fmt;
+
+use spin::Mutex;
+use veil_abi::call::SERVICE_LOG;
+use veil_abi::log::{
+    LOG_APPEND, LOG_CHECKPOINT, LOG_FULL_HALT, LOG_POLICY, LOG_READ, LOG_STATUS, LOG_TRIM,
+    LogCheckpoint, LogLoss, LogPolicy, LogStatus,
+};
+use veil_service::{Error, Event, Host, Reason, Reply, Role, Service, Startup};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::batch::Batch;
+use crate::ledger::Ledger;
+use crate::settings::{FULL_POLICIES, MODES, Settings};
+use crate::store::Store;
+
+pub struct Log {
+    host: &'static dyn Host,
+    settings: Settings,
+    ledger: Mutex<Ledger>,
+}
+
+impl Service for Log {
+    const NAME: &'static str = "log";
+    const ID: u32 = SERVICE_LOG;
+
+    fn start(startup: &mut dyn Startup) -> Result<Self, &'static str> {
+        let settings = Settings::read(|key| startup.setting(key))?;
+        let memory = startup
+            .take_memory(settings.size)
+            .ok_or("there is no memory for a store of log.size")?;
+        let host = startup.host();
+        let store = Store::new(memory, chain::first_link(&host.epoch()));
+        Ok(Self {
+            host,
+            settings,
+            ledger: Mutex::new(Ledger::new(store)),
+        })
+    }
+
+    fn call(&self, call: u32, request: &[u8], reply: &mut Reply<'_>) -> Result<(), Error> {
+        match call {
+            LOG_POLICY => exactly(request).and_then(|()| reply.push(self.policy())),
+            LOG_APPEND => reply.push(&self.append(Batch::check(request)?)?),
+            _ => Err(Error::NO_CALL),
+        }
+    }
+
+    fn owner_call(
+        &self,
+        role: Role,
+        call: u32,
+        request: &[u8],
+        reply: &mut Reply<'_>,
+    ) -> Result<(), Error> {
+        match call {
+            LOG_STATUS => {
+                exactly::<()>(request)?;
+                let mut ledger = self.ledger.lock();
+                ledger.close_gaps();
+                reply.push(&ledger.status(self.policy()))
+            }
+            LOG_READ => self.ledger.lock().store.read(exactly(request)?, reply),
+            LOG_CHECKPOINT => {
+                let checkpoint = self.checkpoint(exactly(request)?)?;
+                let message = checkpoint.as_bytes();
+                reply.push(message)?;
+                reply.push(&self.host.sign(chain::CHECKPOINT_LABEL, message))
+            }
+            LOG_TRIM if role == Role::Owner => self.ledger.lock().trim(&exactly(request)?),
+            LOG_TRIM => Err(Error::DENIED),
+            _ => Err(Error::NO_CALL),
+        }
+    }
+
+    fn status(&self, report: &mut dyn FnMut(&str, &dyn fmt::Display)) {
+        let policy = self.policy();
+        let status = self.ledger.lock().status(policy);
+        report("mode", &MODES[policy.mode as usize]);
+        report("when_full", &FULL_POLICIES[policy.when_full as usize]);
+        report("delay_ms", &policy.delay_ms);
+        report("size", &self.settings.size);
+        report("used", &status.used);
+        report("records", &(status.next - status.first));
+        report("lost", &total_loss(&status).records);
+    }
+
+    fn observe(&self, event: &Event<'_>) {
+        self.ledger.lock().record(event);
+    }
+}
+
+impl Log {
+    fn policy(&self) -> &LogPolicy {
+        &self.settings.policy
+    }
+
+    fn append(&self, batch: Batch<'_>) -> Result<u32, Error> {
+        let when_full = self.policy().when_full;
+        let mut ledger = self.ledger.lock();
+        let taken = ledger.append(batch, when_full);
+        if when_full == LOG_FULL_HALT && ledger.is_full() {
+            // The host may announce the halt.
+            drop(ledger);
+            self.host.halt(Reason::LogFull);
+            return Err(Error::FULL);
+        }
+        Ok(taken as u32)
+    }
+
+    fn checkpoint(&self, sequence: u64) -> Result<LogCheckpoint, Error> {
+        let ledger = self.ledger.lock();
+        Ok(LogCheckpoint {
+            epoch: self.host.epoch(),
+            position: ledger.store.position(sequence)?,
+            status: ledger.status(self.policy()),
+        })
+    }
+}
+
+/// What a boot has lost, for any reason.
+pub fn total_loss(status: &LogStatus) -> LogLoss {
+    ledger::sum(status.dropped, status.lost_in_linux)
+}
+
+fn exactly<T: FromBytes>(request: &[u8]) -> Result<T, Error> {
+    T::read_from_bytes(request).or(Err(Error::BAD_REQUEST))
+}

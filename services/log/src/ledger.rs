@@ -1,0 +1,163 @@
+//! Who gets the store's room, and the count of what got none.
+
+use core::fmt::{self, Write};
+
+use veil_abi::log::{
+    LOG_FLAG_CUT, LOG_FLAG_EVENT, LOG_FULL_BLOCK, LOG_ORIGIN_LINUX, LOG_ORIGIN_SERVICES,
+    LOG_TYPE_EVENT, LOG_TYPE_GAP, LogEntry, LogLoss, LogPolicy, LogPosition, LogStatus,
+};
+use veil_service::{Error, Event, Reply};
+
+use crate::batch::Batch;
+use crate::store::Store;
+
+const MAX_RESERVE: usize = 1 << 20;
+const MAX_OWN_TEXT: usize = 1024;
+
+#[derive(Clone, Copy)]
+enum Cause {
+    Full,
+    Linux,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Losses {
+    total: LogLoss,
+    /// Not in a gap record yet.
+    unwritten: LogLoss,
+}
+
+pub struct Ledger {
+    pub store: Store,
+    /// Room that Linux cannot take, for VMPL1's own records.
+    reserve: usize,
+    /// Stays set until a trim, so that short records do not slip in among lost ones.
+    full: bool,
+    losses: [Losses; 2],
+    time_ms: u64,
+}
+
+impl Ledger {
+    pub fn new(store: Store) -> Self {
+        Self {
+            reserve: MAX_RESERVE.min(store.size() / 16),
+            store,
+            full: false,
+            losses: Default::default(),
+            time_ms: 0,
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.full
+    }
+
+    /// Returns how many of the entries' bytes were stored or counted as lost.
+    pub fn append(&mut self, batch: Batch<'_>, when_full: u32) -> usize {
+        self.time_ms = batch.header.time_ms;
+        self.lose(Cause::Linux, batch.header.lost);
+        self.full = self.full || !self.write_gaps(self.reserve);
+        let mut taken = 0;
+        for (entry, text) in batch {
+            let LogEntry { kind, flags, .. } = entry;
+            let spare = self.reserve;
+            if self.full
+                || !self
+                    .store
+                    .append(LOG_ORIGIN_LINUX, kind, flags, text, spare)
+            {
+                self.full = true;
+                if when_full == LOG_FULL_BLOCK {
+                    break;
+                }
+                self.lose_record(flags);
+            }
+            taken += size_of::<LogEntry>() + text.len();
+        }
+        taken
+    }
+
+    pub fn record(&mut self, event: &Event<'_>) {
+        let fields = format_args!("veil=event source={} {}", event.source, event.fields);
+        if !(self.write_gaps(0) && self.write_own(LOG_TYPE_EVENT, LOG_FLAG_EVENT, fields, 0)) {
+            self.lose_record(LOG_FLAG_EVENT);
+        }
+    }
+
+    /// Lets a reader see losses that no later record has closed. However often readers ask, half
+    /// of the reserve stays for events.
+    pub fn close_gaps(&mut self) {
+        self.write_gaps(self.reserve / 2);
+    }
+
+    pub fn trim(&mut self, position: &LogPosition) -> Result<(), Error> {
+        if self.store.trim(position)? {
+            self.full = !self.write_gaps(self.reserve);
+        }
+        Ok(())
+    }
+
+    pub fn status(&self, policy: &LogPolicy) -> LogStatus {
+        let [full, linux] = self.losses;
+        LogStatus {
+            first: self.store.first(),
+            next: self.store.next(),
+            used: self.store.used() as u64,
+            capacity: (self.store.size() - self.reserve) as u64,
+            dropped: full.total,
+            lost_in_linux: linux.total,
+            unwritten: sum(full.unwritten, linux.unwritten),
+            mode: policy.mode,
+            when_full: policy.when_full,
+            full: self.full.into(),
+            reserved: 0,
+        }
+    }
+
+    fn lose_record(&mut self, flags: u8) {
+        let events = u64::from(flags & LOG_FLAG_EVENT != 0);
+        self.lose(Cause::Full, LogLoss { records: 1, events });
+    }
+
+    fn lose(&mut self, cause: Cause, loss: LogLoss) {
+        let losses = &mut self.losses[cause as usize];
+        losses.total = sum(losses.total, loss);
+        losses.unwritten = sum(losses.unwritten, loss);
+    }
+
+    /// Says whether every loss is now in a gap record.
+    fn write_gaps(&mut self, spare: usize) -> bool {
+        for (cause, name) in [(Cause::Full, "full"), (Cause::Linux, "linux")] {
+            let LogLoss { records, events } = self.losses[cause as usize].unwritten;
+            if (records, events) == (0, 0) {
+                continue;
+            }
+            let fields = format_args!("veil=gap cause={name} records={records} events={events}");
+            if !self.write_own(LOG_TYPE_GAP, 0, fields, spare) {
+                return false;
+            }
+            self.losses[cause as usize].unwritten = LogLoss::default();
+        }
+        true
+    }
+
+    fn write_own(&mut self, kind: u16, flags: u8, fields: fmt::Arguments, spare: usize) -> bool {
+        let mut buffer = [0; MAX_OWN_TEXT];
+        let mut text = Reply::new(&mut buffer);
+        let (seconds, millis) = (self.time_ms / 1000, self.time_ms % 1000);
+        let flags = match write!(text, "audit({seconds}.{millis:03}:0): {fields}") {
+            Ok(()) => flags,
+            Err(_) => flags | LOG_FLAG_CUT,
+        };
+        self.store
+            .append(LOG_ORIGIN_SERVICES, kind, flags, text.bytes(), spare)
+    }
+}
+
+/// Linux may claim any count.
+pub fn sum(a: LogLoss, b: LogLoss) -> LogLoss {
+    LogLoss {
+        records: a.records.saturating_add(b.records),
+        events: a.events.saturating_add(b.events),
+    }
+}

@@ -58,11 +58,14 @@ pub struct BootConfig {
 const _: () = assert!(size_of::<BootConfig>() as u64 == layout::CPUID_PAGE - layout::CONFIG);
 
 impl BootConfig {
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        let text = str::from_utf8(&self.settings).unwrap_or_default();
+        let lines = text.trim_end_matches('\0').lines();
+        lines.filter_map(|line| line.split_once('='))
+    }
+
     pub fn setting(&self, key: &str) -> Option<&str> {
-        let settings = str::from_utf8(&self.settings).ok()?.trim_end_matches('\0');
-        settings
-            .lines()
-            .find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
+        Some(self.settings().find(|setting| setting.0 == key)?.1)
     }
 }
 

@@ -81,6 +81,7 @@ pub trait Host: Sync {
     /// Tells every service of an event.
     fn announce(&self, event: &Event<'_>);
 
-    /// Ends Linux's run. The owner's rescue channel goes on if the host holds the VM.
-    fn halt(&self, reason: Reason) -> !;
+    /// Stops the VM when the service returns: Linux gets no answer, to this call or any later one.
+    /// The owner's rescue channel goes on if the host holds the VM.
+    fn halt(&self, reason: Reason);
 }

@@ -1,0 +1,152 @@
+//! The frame table: one state, and so one owner, for each 4 KiB of guest memory.
+
+use core::ops::Range;
+use core::sync::atomic::{AtomicU8, Ordering};
+
+use veil_abi::layout::PAGE_SIZE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum State {
+    /// Not RAM, or the firmware's own. No transition leaves this state.
+    Unavailable = 0,
+    /// Linux's, and not validated: unused so far, or shared with the host.
+    Unvalidated,
+    /// Plainly Linux's own.
+    Linux,
+    /// A VMSA of Linux, in use or parked.
+    Vmsa,
+    /// Lent by Linux for good. Linux and VMPL1 can both read and write it.
+    Lent,
+    /// Under a [`Claim`].
+    Claimed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Another vCPU has claimed one of the frames. Nobody waits for a frame.
+    Busy,
+    WrongState,
+}
+
+/// `N` tables that must all agree. The monitor puts its private one before the one that it shares
+/// with VMPL1, so that a wrong entry in the shared table can only make it refuse.
+pub struct FrameTable<'a, const N: usize>(pub [&'a [AtomicU8]; N]);
+
+impl<'a, const N: usize> FrameTable<'a, N> {
+    /// The entries of whole frames, table after table.
+    fn entries(&self, range: &Range<u64>) -> Result<[&'a [AtomicU8]; N], Refusal> {
+        let frames = (range.start / PAGE_SIZE) as usize..(range.end / PAGE_SIZE) as usize;
+        let aligned = (range.start | range.end).is_multiple_of(PAGE_SIZE);
+        let inside = self.0.iter().all(|table| frames.end <= table.len());
+        if !aligned || !inside || frames.is_empty() {
+            return Err(Refusal::WrongState);
+        }
+        Ok(self.0.map(|table| &table[frames.clone()]))
+    }
+
+    /// Whether each frame is in one of `states`. Unless they are final, that can change at once.
+    pub fn all_in(&self, range: &Range<u64>, states: &[State]) -> bool {
+        self.entries(range).is_ok_and(|tables| {
+            tables.into_iter().flatten().all(|entry| {
+                let found = entry.load(Ordering::Acquire);
+                states.iter().any(|&state| state as u8 == found)
+            })
+        })
+    }
+
+    /// Takes every frame of `range` out of the state `from`, or none.
+    pub fn claim(&self, range: Range<u64>, from: State) -> Result<Claim<'a, N>, Refusal> {
+        assert!(!matches!(from, State::Unavailable | State::Claimed));
+        let mut claim = Claim {
+            tables: self.entries(&range)?,
+            range,
+            taken: 0,
+            release_as: from,
+        };
+        for entry in claim.tables.into_iter().flatten() {
+            let claimed = State::Claimed as u8;
+            match entry.compare_exchange(from as u8, claimed, Ordering::Acquire, Ordering::Relaxed)
+            {
+                Ok(_) => claim.taken += 1,
+                Err(found) if found == claimed => return Err(Refusal::Busy),
+                Err(_) => return Err(Refusal::WrongState),
+            }
+        }
+        Ok(claim)
+    }
+}
+
+/// The sole right to change some frames. Dropping it puts them back as they were.
+pub struct Claim<'a, const N: usize> {
+    tables: [&'a [AtomicU8]; N],
+    range: Range<u64>,
+    taken: usize,
+    release_as: State,
+}
+
+impl<const N: usize> Claim<'_, N> {
+    pub fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
+    pub fn finish(mut self, state: State) {
+        self.release_as = state;
+    }
+}
+
+impl<const N: usize> Drop for Claim<'_, N> {
+    fn drop(&mut self) {
+        // The first table goes last, so that whoever gets past it finds the others settled.
+        for (index, table) in self.tables.iter().enumerate().rev() {
+            let taken = self.taken.saturating_sub(index * table.len());
+            for entry in table.iter().take(taken) {
+                entry.store(self.release_as as u8, Ordering::Release);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::State::*;
+    use super::*;
+
+    fn table<const N: usize>(states: [State; N]) -> [AtomicU8; N] {
+        states.map(|state| AtomicU8::new(state as u8))
+    }
+
+    #[test]
+    fn a_claim_excludes_others_until_it_ends() {
+        let states = table([Linux; 3]);
+        let frames = FrameTable([&states]);
+        let claim = frames.claim(0x1000..0x2000, Linux).unwrap();
+        assert_eq!(frames.claim(0..0x3000, Linux).err(), Some(Refusal::Busy));
+        assert!(frames.all_in(&(0..0x1000), &[Linux]));
+        drop(claim);
+        frames.claim(0..0x3000, Linux).unwrap().finish(Lent);
+        assert!(frames.all_in(&(0..0x3000), &[Lent]));
+    }
+
+    #[test]
+    fn either_table_can_refuse_and_neither_then_changes() {
+        let (willing, unwilling) = (table([Linux, Linux]), table([Linux, Vmsa]));
+        for tables in [[&willing[..], &unwilling], [&unwilling, &willing]] {
+            let refusal = FrameTable(tables).claim(0..0x2000, Linux).err();
+            assert_eq!(refusal, Some(Refusal::WrongState));
+            assert!(FrameTable([&willing]).all_in(&(0..0x2000), &[Linux]));
+            assert!(FrameTable([&unwilling]).all_in(&(0..0x1000), &[Linux]));
+            assert!(FrameTable([&unwilling]).all_in(&(0x1000..0x2000), &[Vmsa]));
+        }
+    }
+
+    #[test]
+    fn only_whole_frames_inside_the_table_can_be_claimed() {
+        let states = table([Linux; 2]);
+        let frames = FrameTable([&states]);
+        let beyond = 1 << 51..(1 << 51) + 0x1000;
+        for range in [1..0x1000, 0..0x1001, 0..0x3000, 0..0, beyond] {
+            assert_eq!(frames.claim(range, Linux).err(), Some(Refusal::WrongState));
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Linux's vCPUs: which VMSA and calling area each one has.
+
+#![allow(unsafe_code, reason = "reaches into Linux's VMSAs")]
+
+use core::mem::offset_of;
+
+use spin::MutexGuard;
+use veil_abi::Level;
+use veil_abi::layout::{LARGE_PAGE_SIZE, PAGE_SIZE};
+use veil_abi::svsm::Error;
+use veil_abi::vmsa::{EFER_SVME, EXIT_VMGEXIT, Vmsa};
+use veil_platform::frames::{Refusal, State};
+use veil_platform::guest::GuestMemory;
+use veil_platform::page::{Page, Size};
+use veil_platform::rmp;
+
+use crate::Monitor;
+use crate::memory::refused;
+
+const REGISTERS: [usize; 4] = [
+    offset_of!(Vmsa, rax),
+    offset_of!(Vmsa, rcx),
+    offset_of!(Vmsa, rdx),
+    offset_of!(Vmsa, r8),
+];
+
+/// The arguments of a call, and then its results.
+pub struct Registers {
+    pub rax: u64,
+    pub rcx: u64,
+    pub rdx: u64,
+    pub r8: u64,
+}
+
+pub struct LinuxVmsa {
+    page: Page,
+    state: GuestMemory,
+}
+
+impl LinuxVmsa {
+    /// # Safety
+    /// The page is a VMSA at VMPL3, and no Rust object lies in it.
+    pub unsafe fn new(page: Page) -> Self {
+        // SAFETY: passed on from the caller.
+        let state = unsafe { GuestMemory::new(page.range(), ()) };
+        Self { page, state }
+    }
+
+    pub fn set_runnable(&self, runnable: bool) -> Result<(), Refusal> {
+        let efer = self.state.read::<u64>(offset_of!(Vmsa, efer))? & !EFER_SVME;
+        let svme = if runnable { EFER_SVME } else { 0 };
+        self.state.write(offset_of!(Vmsa, efer), &(efer | svme))
+    }
+
+    /// The host can stop Linux anywhere, such as half-way through setting up a call.
+    pub fn stopped_by_choice(&self) -> bool {
+        self.state.read(offset_of!(Vmsa, exit_code)) == Ok(EXIT_VMGEXIT)
+    }
+
+    pub fn registers(&self) -> Result<Registers, Refusal> {
+        let [rax, rcx, rdx, r8] = REGISTERS.map(|offset| self.state.read(offset));
+        Ok(Registers {
+            rax: rax?,
+            rcx: rcx?,
+            rdx: rdx?,
+            r8: r8?,
+        })
+    }
+
+    pub fn set_registers(&self, Registers { rax, rcx, rdx, r8 }: Registers) -> Result<(), Refusal> {
+        let mut fields = REGISTERS.into_iter().zip([rax, rcx, rdx, r8]);
+        fields.try_for_each(|(offset, value)| self.state.write(offset, &value))
+    }
+}
+
+pub struct Vcpu {
+    pub vmsa: Option<LinuxVmsa>,
+    pub calling_area: u64,
+    pub has_lent_block: bool,
+}
+
+impl Vcpu {
+    pub const ABSENT: Self = Self {
+        vmsa: None,
+        calling_area: 0,
+        has_lent_block: false,
+    };
+
+    pub fn install(&mut self, vmsa: LinuxVmsa, calling_area: u64) {
+        (self.vmsa, self.calling_area) = (Some(vmsa), calling_area);
+    }
+
+    fn uses(&self, page: Page) -> bool {
+        self.vmsa.as_ref().is_some_and(|vmsa| vmsa.page == page)
+    }
+
+    /// Makes sure that this vCPU's VMSA never runs again. Its frame stays the monitor's.
+    fn park(&mut self) -> Result<(), rmp::InUse> {
+        if let Some(vmsa) = &self.vmsa {
+            // SAFETY: no Rust object lies in a VMSA. Unlike a write, this cannot block on a VMSA
+            // that is running.
+            unsafe { rmp::set_vmsa(vmsa.page, false, true) }?;
+        }
+        self.vmsa = None;
+        Ok(())
+    }
+}
+
+fn small_page(address: u64) -> Result<Page, Error> {
+    Page::new(address, Size::Small).ok_or(Error::BAD_PARAMETER)
+}
+
+/// A VMSA at another level, or with other features, would be a way out of VMPL3.
+fn check_vmsa(vmsa: &Vmsa, features: u64) -> Result<(), Error> {
+    let is_linux = vmsa.vmpl == Level::Linux as u8 && vmsa.sev_features == features;
+    let runnable = vmsa.efer & EFER_SVME != 0;
+    (is_linux && runnable)
+        .then_some(())
+        .ok_or(Error::BAD_PARAMETER)
+}
+
+impl Monitor {
+    pub(crate) fn linux_cpu(&self, apic_id: u64) -> Result<usize, Error> {
+        let cpu = apic_id as u32 as usize;
+        (cpu < self.linux_cpus)
+            .then_some(cpu)
+            .ok_or(Error::BAD_PARAMETER)
+    }
+
+    /// Another vCPU's record, which is locked while the monitor runs on that vCPU.
+    pub(crate) fn other_vcpu(&self, cpu: usize) -> Result<MutexGuard<'_, Vcpu>, Error> {
+        self.vcpus[cpu].try_lock().ok_or(Error::BUSY)
+    }
+
+    /// Each use of the area checks it again; this is for the caller's sake.
+    fn calling_area(&self, address: u64) -> Result<u64, Error> {
+        self.memory
+            .hold(small_page(address)?.address(), PAGE_SIZE as usize)?;
+        Ok(address)
+    }
+
+    pub(crate) fn move_calling_area(&self, vcpu: &mut Vcpu, address: u64) -> Result<(), Error> {
+        let area = self.memory.hold(small_page(address)?.address(), 1)?;
+        area.write(0, &0_u8).map_err(refused)?;
+        vcpu.calling_area = address;
+        Ok(())
+    }
+
+    pub(crate) fn create_vcpu(&self, caller: usize, call: &Registers) -> Result<(), Error> {
+        let page = small_page(call.rcx)?;
+        let calling_area = self.calling_area(call.rdx)?;
+        let cpu = self.linux_cpu(call.r8)?;
+        // An erratum forbids a VMSA at the start of a large page.
+        if call.rcx.is_multiple_of(LARGE_PAGE_SIZE) || call.rcx == calling_area {
+            return Err(Error::BAD_ADDRESS);
+        }
+        if cpu == caller {
+            return Err(Error::IN_USE);
+        }
+        let mut vcpu = self.other_vcpu(cpu)?;
+        let (vmsa, claim) = self.memory.make_vmsa(page, |vmsa| {
+            check_vmsa(vmsa, self.linux_features)?;
+            // A CPU that Linux has just taken offline may still be on its way to its halt.
+            vcpu.park().map_err(|_| Error::BUSY)
+        })?;
+        vcpu.install(vmsa, calling_area);
+        claim.finish(State::Vmsa);
+        Ok(())
+    }
+
+    pub(crate) fn delete_vcpu(&self, caller: usize, own: &Vcpu, address: u64) -> Result<(), Error> {
+        let page = small_page(address)?;
+        if own.uses(page) {
+            return Err(Error::IN_USE);
+        }
+        // While the frame is claimed it can leave a vCPU, parked, but it cannot join one.
+        self.memory.free_vmsa(page, || {
+            for cpu in (0..self.linux_cpus).filter(|&cpu| cpu != caller) {
+                let mut vcpu = self.other_vcpu(cpu)?;
+                if vcpu.uses(page) {
+                    vcpu.park().map_err(|_| Error::IN_USE)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use veil_abi::vmsa::{LINUX_FEATURES, TRUSTED_FEATURES};
+
+    use super::*;
+
+    #[test]
+    fn only_a_runnable_vmsa_of_linux_is_accepted() {
+        let accepts = |vmsa: &Vmsa| check_vmsa(vmsa, LINUX_FEATURES).is_ok();
+        let mut good = Vmsa::at_entry(0, Level::Linux, LINUX_FEATURES, 0);
+        assert!(accepts(&good));
+        for level in [Level::Monitor, Level::Services, Level::Enclaves] {
+            assert!(!accepts(&Vmsa::at_entry(0, level, LINUX_FEATURES, 0)));
+        }
+        for features in [0, TRUSTED_FEATURES] {
+            assert!(!accepts(&Vmsa::at_entry(0, Level::Linux, features, 0)));
+        }
+        good.efer = 0;
+        assert!(!accepts(&good));
+    }
+}

@@ -1,0 +1,110 @@
+//! Choosing who answers a call, and the calls that the host answers itself.
+
+use core::fmt::{Display, Write};
+use core::sync::atomic::Ordering;
+
+use veil_abi::call::{BlockHeader, HOST_CHANNEL, HOST_STATUS, SERVICE_HOST};
+use veil_platform::cpu;
+use veil_service::{Error, Event, Host, Reply};
+
+use crate::ServiceHost;
+use crate::slot::Caller;
+
+impl ServiceHost {
+    /// Gives the size of the reply.
+    pub(crate) fn linux_call(
+        &self,
+        header: &BlockHeader,
+        request: &mut [u8],
+        reply: &mut [u8],
+    ) -> Result<usize, Error> {
+        if (header.service, header.call) == (SERVICE_HOST, HOST_CHANNEL) {
+            return Ok(self.answer_frame(request, reply));
+        }
+        let mut reply = Reply::new(reply);
+        self.call(
+            Caller::Linux,
+            header.service,
+            header.call,
+            request,
+            &mut reply,
+        )?;
+        Ok(reply.bytes().len())
+    }
+
+    /// Answers a frame of the owner's channel, and gives the size of the answer.
+    pub(crate) fn answer_frame(&self, frame: &mut [u8], answer: &mut [u8]) -> usize {
+        self.channel.handle(
+            frame,
+            answer,
+            cpu::fill_random,
+            |role, service, call, request, reply| {
+                self.call(Caller::Channel(role), service, call, request, reply)
+            },
+        )
+    }
+
+    fn call(
+        &self,
+        from: Caller,
+        service: u32,
+        call: u32,
+        request: &[u8],
+        reply: &mut Reply<'_>,
+    ) -> Result<(), Error> {
+        match (service, call) {
+            (SERVICE_HOST, HOST_STATUS) if request.is_empty() => self.status(reply),
+            (SERVICE_HOST, HOST_STATUS) => Err(Error::BAD_REQUEST),
+            (SERVICE_HOST, _) => Err(Error::NO_CALL),
+            _ => {
+                let slot = self
+                    .facilities
+                    .slots
+                    .iter()
+                    .find(|slot| slot.id() == service);
+                slot.ok_or(Error::NO_SERVICE)?
+                    .call(from, call, request, reply)
+            }
+        }
+    }
+
+    fn status(&self, reply: &mut Reply<'_>) -> Result<(), Error> {
+        let mut result = Ok(());
+        let mut line = |name: &str, key: &str, value: &dyn Display| {
+            result = result.and_then(|()| writeln!(reply, "{name}.{key}={value}"));
+        };
+        let access = self.config.setting("guest.host_access");
+        line("host", "version", &env!("CARGO_PKG_VERSION"));
+        line("host", "access", &access.unwrap_or("unknown"));
+        line("host", "cpus", &self.cpus);
+        line("host", "linux_cpus", &self.linux_cpus);
+        line("host", "memory", &format_args!("{:#x?}", self.memory));
+        line(
+            "host",
+            "refused_calls",
+            &self.refusals.load(Ordering::Relaxed),
+        );
+        for slot in self.facilities.slots {
+            slot.status(&mut |key, value| line(slot.name(), key, value));
+        }
+        result.map_err(|_| Error::TOO_LARGE)
+    }
+
+    /// Announces the first refusals and then ever fewer, so that Linux cannot flood the log.
+    pub(crate) fn note_refusal(&self, cpu: usize, header: &BlockHeader, error: Error) {
+        const ALWAYS_ANNOUNCED: u64 = 32;
+        if matches!(error, Error::BUSY | Error::FULL) {
+            return;
+        }
+        let count = self.refusals.fetch_add(1, Ordering::Relaxed) + 1;
+        if count <= ALWAYS_ANNOUNCED || count.is_power_of_two() {
+            let (service, call, status) = (header.service, header.call, error.0);
+            self.facilities.announce(&Event {
+                source: "host",
+                fields: format_args!(
+                    "op=refused cpu={cpu} service={service} call={call} status={status} total={count}"
+                ),
+            });
+        }
+    }
+}

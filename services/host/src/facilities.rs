@@ -1,0 +1,72 @@
+//! What services may ask for at any time.
+
+use core::sync::atomic::{AtomicBool, Ordering};
+
+use hkdf::Hkdf;
+use sha2::Sha384;
+use spin::Once;
+use veil_channel::Identity;
+use veil_platform::host;
+use veil_service::{Event, Host, Reason};
+use zeroize::Zeroizing;
+
+use crate::slot::Slots;
+
+pub struct Facilities {
+    pub slots: Slots,
+    pub identity: Identity,
+    sealing_root: Zeroizing<[u8; 32]>,
+    halt: Once<Reason>,
+    host_knows_of_halt: AtomicBool,
+}
+
+impl Facilities {
+    pub fn new(slots: Slots, identity: Identity, sealing_root: Zeroizing<[u8; 32]>) -> Self {
+        Self {
+            slots,
+            identity,
+            sealing_root,
+            halt: Once::new(),
+            host_knows_of_halt: AtomicBool::new(false),
+        }
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.halt.is_completed()
+    }
+
+    /// A host that holds the VM stops only Linux at the first request, so one vCPU alone asks.
+    pub fn tell_host_of_any_halt(&self) {
+        if let Some(&reason) = self.halt.get()
+            && !self.host_knows_of_halt.swap(true, Ordering::Relaxed)
+        {
+            host::terminate(reason);
+        }
+    }
+}
+
+impl Host for Facilities {
+    fn epoch(&self) -> [u8; 16] {
+        self.identity.epoch()
+    }
+
+    fn sign(&self, label: &str, message: &[u8]) -> [u8; 96] {
+        self.identity.sign(label, message)
+    }
+
+    fn sealing_key(&self, label: &str) -> [u8; 32] {
+        let mut key = [0; 32];
+        Hkdf::<Sha384>::new(Some(b"veil/v1/sealing"), &*self.sealing_root)
+            .expand(label.as_bytes(), &mut key)
+            .expect("HKDF can give 32 bytes");
+        key
+    }
+
+    fn announce(&self, event: &Event<'_>) {
+        self.slots.iter().for_each(|slot| slot.observe(event));
+    }
+
+    fn halt(&self, reason: Reason) {
+        self.halt.call_once(|| reason);
+    }
+}

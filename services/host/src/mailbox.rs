@@ -1,0 +1,98 @@
+//! Taking a call out of the block that a vCPU of Linux has lent, and putting the answer back.
+
+use core::mem::offset_of;
+use core::sync::atomic::Ordering;
+
+use veil_abi::call::{
+    BLOCK_SIZE, BlockHeader, MAX_PAYLOAD, PAYLOAD_OFFSET, PROTOCOL_VERSION, STATE_DONE,
+    STATE_PENDING, STATUS_OK,
+};
+use veil_platform::arena::Arena;
+use veil_platform::frames::Refusal;
+use veil_platform::guest::GuestMemory;
+use veil_platform::handoff::handoff;
+use veil_service::{Error, Reason};
+
+use crate::ServiceHost;
+
+const STATE: usize = offset_of!(BlockHeader, state);
+const POLLER: usize = offset_of!(BlockHeader, poller);
+
+#[derive(Default)]
+pub struct Mailbox {
+    block: Option<GuestMemory>,
+    /// Linux can change the block at any time, so services see only these private copies.
+    request: &'static mut [u8],
+    pub reply: &'static mut [u8],
+}
+
+impl Mailbox {
+    pub fn new(arena: &mut Arena) -> Result<Self, Reason> {
+        Ok(Self {
+            block: None,
+            request: arena.take(MAX_PAYLOAD)?,
+            reply: arena.take(MAX_PAYLOAD)?,
+        })
+    }
+
+    pub fn show_poller(&self, state: u8) {
+        if let Some(block) = &self.block {
+            // The poller only saves time: a caller that is not told of it switches.
+            _ = block.write(POLLER, &state);
+        }
+    }
+}
+
+impl ServiceHost {
+    /// The host can run this level at any time, so there may be no call. Says if there was one.
+    pub(crate) fn answer_any_call(&self, mailbox: &mut Mailbox, cpu: usize) -> bool {
+        if mailbox.block.is_none() {
+            let end = handoff().block_ends[cpu].load(Ordering::Acquire);
+            mailbox.block = self.frames.lent(end.saturating_sub(BLOCK_SIZE as u64)..end);
+            mailbox.show_poller(self.poller.load(Ordering::Acquire));
+        }
+        // A block that cannot be reached is one that the host has taken away.
+        !self.facilities.is_halted() && self.try_to_answer(mailbox, cpu).unwrap_or(false)
+    }
+
+    fn try_to_answer(&self, mailbox: &mut Mailbox, cpu: usize) -> Result<bool, Refusal> {
+        let block = mailbox.block.as_ref().ok_or(Refusal::WrongState)?;
+        if block.read::<u8>(STATE)? != STATE_PENDING {
+            return Ok(false);
+        }
+        let header: BlockHeader = block.read(0)?;
+        let result = match check(&header) {
+            Ok(size) => {
+                let request = &mut mailbox.request[..size];
+                block.read_into(PAYLOAD_OFFSET, request)?;
+                self.linux_call(&header, request, mailbox.reply)
+            }
+            Err(error) => Err(error),
+        };
+        if self.facilities.is_halted() {
+            return Ok(true);
+        }
+        let (size, status) = match result {
+            Ok(size) => (size, STATUS_OK),
+            Err(error) => {
+                self.note_refusal(cpu, &header, error);
+                (0, error.0)
+            }
+        };
+        block.write(PAYLOAD_OFFSET, &mailbox.reply[..size])?;
+        block.write(offset_of!(BlockHeader, reply_size), &(size as u32))?;
+        block.write(offset_of!(BlockHeader, status), &status)?;
+        block.write(STATE, &STATE_DONE)?;
+        Ok(true)
+    }
+}
+
+/// Gives the size of the request.
+fn check(header: &BlockHeader) -> Result<usize, Error> {
+    match header.request_size as usize {
+        _ if u32::from(header.version) != PROTOCOL_VERSION => Err(Error::BAD_VERSION),
+        _ if header.reserved != [0; _] => Err(Error::BAD_REQUEST),
+        size if size > MAX_PAYLOAD => Err(Error::TOO_LARGE),
+        size => Ok(size),
+    }
+}

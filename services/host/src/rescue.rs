@@ -1,0 +1,61 @@
+//! The owner's channel on the second serial port, for when Linux no longer runs.
+
+use core::convert::Infallible;
+
+use veil_abi::channel::MAX_FRAME;
+use veil_platform::cpu;
+use veil_platform::ghcb::{self, Ghcb};
+use veil_platform::host::Refused;
+use veil_platform::serial::RESCUE;
+use veil_service::{Event, Host};
+
+use crate::ServiceHost;
+
+pub const BUFFER_SIZE: usize = cobs::max_encoding_length(MAX_FRAME);
+const DELIMITER: u8 = 0;
+
+impl ServiceHost {
+    pub(crate) fn rescue(&self) -> Result<Infallible, Refused> {
+        // Linux may have been stopped between posting a call and switching.
+        self.answer_all();
+        self.facilities.announce(&Event {
+            source: "host",
+            fields: format_args!("op=linux-stopped"),
+        });
+
+        let mut wire = self.rescue_buffer.lock();
+        ghcb::with(|ghcb| RESCUE.init(ghcb))?;
+        loop {
+            let size = ghcb::with(|ghcb| receive(ghcb, &mut wire))?;
+            // A frame that was cut or is too long is answered as an empty one is: with a refusal.
+            let size = cobs::decode_in_place(&mut wire[..size]).unwrap_or(0);
+            let answer = &mut self.mailboxes[0].lock().reply;
+            let size = self.answer_frame(&mut wire[..size.min(MAX_FRAME)], answer);
+            let size = cobs::encode(&answer[..size], &mut wire);
+            for part in [&[DELIMITER], &wire[..size], &[DELIMITER]] {
+                ghcb::with(|ghcb| RESCUE.write(ghcb, part))?;
+            }
+        }
+    }
+}
+
+/// Waits for the bytes between two delimiters, and gives their number: 0 if they do not fit.
+fn receive(ghcb: &Ghcb, wire: &mut [u8]) -> Result<usize, Refused> {
+    /// The port holds few bytes, so sleeping whenever it is empty would make a frame crawl in.
+    const POLLS_BEFORE_SLEEP: u32 = 200;
+    let (mut size, mut empty_polls) = (0_usize, 0);
+    loop {
+        match RESCUE.read(ghcb)? {
+            None if empty_polls == POLLS_BEFORE_SLEEP => cpu::sleep(),
+            None => empty_polls += 1,
+            Some(DELIMITER) if size == 0 => (),
+            Some(DELIMITER) => return Ok(if size <= wire.len() { size } else { 0 }),
+            Some(byte) => {
+                if let Some(place) = wire.get_mut(size) {
+                    *place = byte;
+                }
+                (size, empty_polls) = (size.saturating_add(1), 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Lets a test act as a kernel that has fallen. Write a command with its numbers
+ * in hex to /proc/hostile, and then read the results from it.
+ *
+ *	own				-> the address of 4 MiB of Linux's own RAM
+ *	read ADDRESS			-> 8 bytes
+ *	write ADDRESS VALUE		-> the address
+ *	svsm RAX RCX RDX R8		-> the same registers, after one call
+ *	pvalidate ENTRY...		-> the result, and the index reached
+ *	rmpadjust ADDRESS ATTRIBUTES	-> the result
+ *	msr REQUEST			-> the reply of the GHCB MSR protocol
+ *	block BEGIN END WORD...		-> the header's first 4 words, after a switch
+ *
+ * BEGIN and END are the addresses of veil_call_begin() and veil_call_end(),
+ * which are not exported.
+ */
+#include <linux/io.h>
+#include <linux/mm.h>
+#include <linux/module.h>
+#include <linux/proc_fs.h>
+#include <linux/uaccess.h>
+#include <asm/sev.h>
+
+#define OWN_ORDER	10
+#define MAX_ARGUMENTS	16
+
+static DEFINE_MUTEX(lock);
+static char answer[128];
+static void *own;
+
+static u64 msr_request(u64 request)
+{
+	u64 saved = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
+	u64 reply;
+
+	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, request);
+	asm volatile("rep; vmmcall" : : : "memory");
+	reply = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
+	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, saved);
+	return reply;
+}
+
+static struct svsm_ca *calling_area(void)
+{
+	return __va(__rdmsr(MSR_SVSM_CAA));
+}
+
+static void svsm_call(u64 *regs)
+{
+	u64 saved = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
+	struct svsm_ca *area = calling_area();
+	register u64 r8 asm("r8");
+
+	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, GHCB_MSR_VMPL_REQ_LEVEL(0));
+	area->call_pending = 1;
+	r8 = regs[3];
+	asm volatile("rep; vmmcall"
+		     : "+a" (regs[0]), "+c" (regs[1]), "+d" (regs[2]), "+r" (r8)
+		     : : "memory");
+	regs[3] = r8;
+	area->call_pending = 0;
+	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, saved);
+}
+
+static void pvalidate_list(u64 *values, int count)
+{
+	u64 *list = (u64 *)calling_area()->svsm_buffer;
+	u64 regs[4] = { SVSM_CORE_CALL(SVSM_CORE_PVALIDATE), __pa(list) };
+
+	list[0] = count;
+	memcpy(list + 1, values, count * sizeof(*values));
+	svsm_call(regs);
+	values[0] = regs[0];
+	values[1] = (u16)(list[0] >> 16);
+}
+
+static void raw_block_call(u64 *values)
+{
+	void *(*begin)(unsigned long *flags) = (void *)values[0];
+	void (*end)(unsigned long flags) = (void *)values[1];
+	unsigned long flags;
+	u64 *header = PTR_ALIGN_DOWN(begin(&flags), PAGE_SIZE);
+
+	memcpy(header, values + 2, 4 * sizeof(*values));
+	msr_request(GHCB_MSR_VMPL_REQ_LEVEL(1));
+	memcpy(values, header, 4 * sizeof(*values));
+	memset(header, 0, 4 * sizeof(*values));
+	end(flags);
+}
+
+/* Each of these commands is about one address, which it reaches as private memory. */
+static int touch(const char *command, u64 *values)
+{
+	bool is_ram = page_is_ram(PHYS_PFN(values[0]));
+	void __iomem *mapping = NULL;
+	u64 *word = __va(values[0]);
+	int results = 1;
+
+	if (!is_ram) {
+		mapping = ioremap_encrypted(values[0], sizeof(*word));
+		if (!mapping)
+			return -ENOMEM;
+		word = (__force u64 *)mapping;
+	}
+
+	if (!strcmp(command, "read"))
+		values[0] = READ_ONCE(*word);
+	else if (!strcmp(command, "write"))
+		WRITE_ONCE(*word, values[1]);
+	else if (!strcmp(command, "rmpadjust"))
+		values[0] = rmpadjust((unsigned long)word, RMP_PG_SIZE_4K, values[1]);
+	else
+		results = -EINVAL;
+
+	if (mapping)
+		iounmap(mapping);
+	return results;
+}
+
+/* Returns how many of the values are now results, or 0 for another command. */
+static int call(const char *command, u64 *values, int count)
+{
+	guard(irqsave)();
+
+	if (!strcmp(command, "own")) {
+		values[0] = __pa(own);
+		return 1;
+	}
+	if (!strcmp(command, "msr")) {
+		values[0] = msr_request(values[0]);
+		return 1;
+	}
+	if (!strcmp(command, "pvalidate")) {
+		pvalidate_list(values, count);
+		return 2;
+	}
+	if (!strcmp(command, "svsm")) {
+		svsm_call(values);
+		return 4;
+	}
+	if (!strcmp(command, "block")) {
+		raw_block_call(values);
+		return 4;
+	}
+	return 0;
+}
+
+static ssize_t hostile_write(struct file *file, const char __user *text, size_t size,
+			     loff_t *position)
+{
+	char *line __free(kfree) = memdup_user_nul(text, min(size, PAGE_SIZE));
+	u64 values[MAX_ARGUMENTS] = {};
+	int count = 0, length = 0, i;
+	char *rest, *command;
+
+	if (IS_ERR(line))
+		return PTR_ERR(line);
+
+	rest = strim(line);
+	command = strsep(&rest, " ");
+	while (rest)
+		if (count == MAX_ARGUMENTS || kstrtou64(strsep(&rest, " "), 16, &values[count++]))
+			return -EINVAL;
+
+	guard(mutex)(&lock);
+	count = call(command, values, count) ?: touch(command, values);
+	if (count < 0)
+		return count;
+
+	for (i = 0; i < count; i++)
+		length += scnprintf(answer + length, sizeof(answer) - length, "%llx%c",
+				    values[i], i + 1 < count ? ' ' : '\n');
+	return size;
+}
+
+static ssize_t hostile_read(struct file *file, char __user *text, size_t size, loff_t *position)
+{
+	guard(mutex)(&lock);
+	return simple_read_from_buffer(text, size, position, answer, strlen(answer));
+}
+
+static const struct proc_ops hostile_ops = {
+	.proc_read	= hostile_read,
+	.proc_write	= hostile_write,
+};
+
+/* There is no exit: a test may leave the pages in a state that Linux must never touch. */
+static int __init hostile_init(void)
+{
+	own = (void *)__get_free_pages(GFP_KERNEL | __GFP_ZERO, OWN_ORDER);
+	if (!own)
+		return -ENOMEM;
+
+	return proc_create("hostile", 0600, NULL, &hostile_ops) ? 0 : -ENOMEM;
+}
+module_init(hostile_init);
+
+MODULE_DESCRIPTION("Kernel-mode attempts against Veil, for its tests");
+MODULE_LICENSE("GPL");

@@ -1,1 +1,71 @@
-#![no_std]
+//! The harness of the tests that run a VM. They use the install tree that `cargo xtask build` fills.
+//!
+//! [`Project::run`] boots a VM for one command, and a [`Vm`] stays up for many. Every VM has a time
+//! limit and dies with its test, and at most two tests use VMs at once.
+
+mod outcome;
+mod project;
+mod slot;
+mod vm;
+
+use std::collections::BTreeSet;
+use std::env;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use outcome::{Outcome, Running};
+pub use project::{Project, Stats};
+pub use vm::{SharedVm, Vm};
+
+/// The root of the checkout.
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn install_tree() -> PathBuf {
+    let tree = checkout().join("target/veil");
+    assert!(
+        tree.join("bin/veilctl").exists(),
+        "run `cargo xtask build` first"
+    );
+    tree
+}
+
+/// Whether long runs should have their full size, as under `cargo xtask test --full`.
+pub fn full() -> bool {
+    env::var_os("VEIL_FULL").is_some_and(|value| value == "1")
+}
+
+/// Only a hang should reach this, even on a loaded machine.
+pub fn time_limit() -> Duration {
+    Duration::from_secs(if full() { 3600 } else { 600 })
+}
+
+/// A loopback port that nothing listens on, and that no other test of this process has.
+pub fn free_port() -> u16 {
+    static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+    loop {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        if GIVEN.lock().unwrap().insert(port) {
+            return port;
+        }
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(
+            started.elapsed() < time_limit(),
+            "gave up waiting until {what}"
+        );
+        thread::sleep(
+            (started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(50)),
+        );
+    }
+}

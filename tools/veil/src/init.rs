@@ -80,10 +80,6 @@ pub fn run(with_agent: bool) -> Result<()> {
 }
 
 /// Returns once the relay listens, so that the owner's channel is up before any command runs.
-#[expect(
-    clippy::zombie_processes,
-    reason = "`Init::reap` waits for every child"
-)]
 fn start_relay() -> Result<()> {
     if Path::new(veil_abi::device::PATH).exists() {
         let mut relay = Command::new("veil");

@@ -7,10 +7,12 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+mod frames;
 mod reply;
 
 use core::fmt;
 
+pub use frames::{FrameKeeper, Frames, PAGE_SIZE, Region};
 pub use reply::Reply;
 pub use veil_abi::call::{Error, Role, SERVICE_FIRST_CUSTOM};
 pub use veil_abi::stop::Reason;
@@ -62,6 +64,19 @@ pub trait Startup {
     /// Takes zeroed, page-aligned memory that no lower level can reach, for good. The config
     /// bounds the total.
     fn take_memory(&mut self, size: usize) -> Option<&'static mut [u8]>;
+
+    /// Takes memory for the heap, which starts empty and which all services share. Running out
+    /// of it stops the VM, so a service bounds what a caller can make it allocate.
+    fn grow_heap(&mut self, _size: usize) -> Option<()> {
+        None
+    }
+
+    /// Gives the means to protect Linux's frames, in regions of at most `total` bytes in all. It
+    /// takes 8 KiB of memory, and 4 KiB for each 2 MiB of `total`, which is at most 1 GiB. Only
+    /// one service can have it.
+    fn take_frames(&mut self, _total: usize) -> Option<Frames> {
+        None
+    }
 
     fn host(&self) -> &'static dyn Host;
 }

@@ -1,0 +1,189 @@
+//! Creating, launching and steering the machine.
+
+use std::ffi::{c_char, CStr, OsStr};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::slice;
+use std::sync::Arc;
+
+use veil_emulator::events::Stop;
+use veil_emulator::hypervisor::parse_memory_map;
+use veil_emulator::secure_processor::{Chip, PageType};
+use veil_emulator::{Config, Machine, PrivateMemory, PAGE_SIZE, SPARE_PAGES};
+
+use crate::host::SnpHost;
+use crate::{machine, report, text, MACHINE};
+
+#[repr(C)]
+pub struct SnpConfig {
+    vcpus: usize,
+    private_memory: *mut u8,
+    private_size: usize,
+    chip: *const c_char,
+    /// NULL for standard error.
+    events: *const c_char,
+    withheld_features: u64,
+    hold: bool,
+}
+
+#[repr(C)]
+#[allow(dead_code, reason = "made in C")]
+pub enum SnpPageType {
+    Normal,
+    Unmeasured,
+    Secrets,
+    Cpuid,
+}
+
+/// # Safety
+/// `string` must be a C string that outlives the result.
+unsafe fn path<'a>(string: *const c_char) -> &'a Path {
+    // SAFETY: the caller's promise.
+    OsStr::from_bytes(unsafe { CStr::from_ptr(string) }.to_bytes()).as_ref()
+}
+
+/// How much private memory a guest needs whose last page of RAM or firmware ends at `top`.
+#[no_mangle]
+pub extern "C" fn snp_model_private_size(top: u64) -> u64 {
+    top + SPARE_PAGES * PAGE_SIZE
+}
+
+/// # Safety
+/// The strings must be valid, and the private memory page-aligned and never freed.
+#[no_mangle]
+pub unsafe extern "C" fn snp_model_create(config: &SnpConfig, host: &SnpHost) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let (words, chip, events) = unsafe {
+        (
+            slice::from_raw_parts(config.private_memory.cast(), config.private_size / 8),
+            text(config.chip),
+            (!config.events.is_null()).then(|| path(config.events)),
+        )
+    };
+    let create = || {
+        let config = Config {
+            vcpus: config.vcpus,
+            memory: PrivateMemory(words),
+            chip: Chip::named(chip?)?,
+            hold: config.hold,
+            withheld_features: config.withheld_features,
+            events: open_events(events)?,
+        };
+        let created = MACHINE.set(Machine::new(config, Arc::new(*host))?);
+        created.map_err(|_| String::from("there can be only one emulated SEV-SNP machine"))
+    };
+    report(create())
+}
+
+fn open_events(path: Option<&Path>) -> Result<Box<dyn Write + Send>, String> {
+    let Some(path) = path else {
+        return Ok(Box::new(io::stderr()));
+    };
+    match File::create(path) {
+        Ok(file) => Ok(Box::new(file)),
+        Err(error) => Err(format!("cannot create {}: {error}", path.display())),
+    }
+}
+
+#[no_mangle]
+pub extern "C" fn snp_model_add_memory(address: u64, size: u64) -> *const c_char {
+    report(machine().add_memory(address..address.saturating_add(size)))
+}
+
+/// # Safety
+/// `data` must have `size` bytes.
+#[no_mangle]
+pub unsafe extern "C" fn snp_model_launch_pages(
+    address: u64,
+    kind: SnpPageType,
+    data: *const u8,
+    size: usize,
+) -> *const c_char {
+    let kind = match kind {
+        SnpPageType::Normal => PageType::Normal,
+        SnpPageType::Unmeasured => PageType::Unmeasured,
+        SnpPageType::Secrets => PageType::Secrets,
+        SnpPageType::Cpuid => PageType::Cpuid,
+    };
+    // SAFETY: the caller's promise.
+    let data = unsafe { slice::from_raw_parts(data, size) };
+    report(machine().launch_pages(address, kind, data))
+}
+
+/// # Safety
+/// `data` must have `size` bytes.
+#[no_mangle]
+pub unsafe extern "C" fn snp_model_launch_vmsa(
+    address: u64,
+    vcpu: usize,
+    data: *const u8,
+    size: usize,
+) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let data = unsafe { slice::from_raw_parts(data, size) };
+    report(machine().launch_vmsa(address, vcpu, data))
+}
+
+#[no_mangle]
+pub extern "C" fn snp_model_finish_launch(policy: u64) -> *const c_char {
+    report(machine().finish_launch(policy))
+}
+
+/// Calls `add` for each range of the memory-map property.
+///
+/// # Safety
+/// `map` must be a C string.
+#[no_mangle]
+pub unsafe extern "C" fn snp_model_parse_memory_map(
+    map: *const c_char,
+    add: extern "C" fn(address: u64, size: u64),
+) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let ranges = unsafe { text(map) }.and_then(parse_memory_map);
+    report(ranges.map(|ranges| {
+        for range in ranges {
+            add(range.start, range.end.wrapping_sub(range.start));
+        }
+    }))
+}
+
+/// # Safety
+/// `file` must be a C string.
+#[no_mangle]
+pub unsafe extern "C" fn snp_model_write_stats(file: *const c_char) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let file = unsafe { path(file) };
+    let written = machine().write_stats(file);
+    report(written.map_err(|error| format!("cannot write {}: {error}", file.display())))
+}
+
+/// # Safety
+/// `command` must be a C string.
+#[no_mangle]
+pub unsafe extern "C" fn snp_model_meddle(command: *const c_char) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let command = unsafe { text(command) };
+    report(command.and_then(|command| machine().hypervisor.meddle(command)))
+}
+
+#[no_mangle]
+pub extern "C" fn snp_model_rescue() -> *const c_char {
+    report(machine().hypervisor.rescue())
+}
+
+#[no_mangle]
+pub extern "C" fn snp_model_tick() {
+    machine().hypervisor.tick();
+}
+
+/// A device wants to reset or power off the machine. `vcpu` is negative if none drove it to.
+#[no_mangle]
+pub extern "C" fn snp_model_guest_stop(vcpu: isize, reset: bool) {
+    let stop = if reset { Stop::Reset } else { Stop::PowerOff };
+    match usize::try_from(vcpu) {
+        Ok(vcpu) => machine().hypervisor.stop(vcpu, stop),
+        Err(_) => machine().hypervisor.stop_by_device(stop),
+    }
+}

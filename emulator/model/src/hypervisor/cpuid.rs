@@ -1,0 +1,73 @@
+//! What the guest is told of the processor, by request and in the CPUID page.
+
+use super::Hypervisor;
+use crate::{C_BIT, LEVELS, PAGE_SIZE, PageData, put};
+
+const XSAVE_LEAF: u32 = 0xd;
+const FIRST_EXTENDED_LEAF: u32 = 0x8000_0000;
+const SEV_LEAF: u32 = 0x8000_001f;
+/// SEV, SEV-ES, SNP, VMPLs, coherent caches, restricted injection and debug swap.
+const SEV_CAPABILITIES: u32 = 1 << 1 | 1 << 3 | 1 << 4 | 1 << 5 | 1 << 10 | 1 << 12 | 1 << 14;
+const ADDRESS_BITS_LOST: u32 = 1;
+
+const MOST_ENTRIES: usize = 64;
+const FIRST_ENTRY: usize = 0x10;
+const ENTRY_SIZE: usize = 48;
+/// The size of the XSAVE area with x87 state alone. Guests work out other sizes from it.
+const LEGACY_XSAVE_SIZE: u32 = 0x240;
+
+fn subleaves(leaf: u32) -> u32 {
+    match leaf {
+        7 => 2,
+        0xb => 3,
+        4 | 0x8000_001d => 5,
+        XSAVE_LEAF => 32,
+        _ => 1,
+    }
+}
+
+impl Hypervisor {
+    pub(super) fn cpuid(&self, vcpu: usize, leaf: u32, subleaf: u32) -> [u32; 4] {
+        let ordinary = |leaf| self.host.cpuid(vcpu, leaf, subleaf);
+        match leaf {
+            FIRST_EXTENDED_LEAF => {
+                let [highest, ebx, ecx, edx] = ordinary(leaf);
+                [highest.max(SEV_LEAF), ebx, ecx, edx]
+            }
+            SEV_LEAF => {
+                let ebx = C_BIT | ADDRESS_BITS_LOST << 6 | (LEVELS as u32) << 12;
+                [SEV_CAPABILITIES, ebx, 0, 0]
+            }
+            FIRST_EXTENDED_LEAF.. if leaf > ordinary(FIRST_EXTENDED_LEAF)[0] => [0; 4],
+            _ => ordinary(leaf),
+        }
+    }
+
+    /// Leaves that are all zero are left out, which guests take to mean the same.
+    pub(crate) fn cpuid_page(&self) -> Result<PageData, String> {
+        let range = |first| first..=self.cpuid(0, first, 0)[0];
+        let entries: Vec<_> = (range(0).chain(range(FIRST_EXTENDED_LEAF)))
+            .flat_map(|leaf| (0..subleaves(leaf)).map(move |subleaf| (leaf, subleaf)))
+            .map(|(leaf, subleaf)| (leaf, subleaf, self.cpuid(0, leaf, subleaf)))
+            .filter(|(_, _, registers)| *registers != [0; 4])
+            .collect();
+        if entries.len() > MOST_ENTRIES {
+            return Err(format!("the CPU model has more than {MOST_ENTRIES} CPUID entries"));
+        }
+
+        let mut page = [0; PAGE_SIZE as usize];
+        put(&mut page, 0, (entries.len() as u32).to_le_bytes());
+        let slots = page[FIRST_ENTRY..].chunks_exact_mut(ENTRY_SIZE);
+        for (slot, (leaf, subleaf, mut registers)) in slots.zip(entries) {
+            put(slot, 0x00, leaf.to_le_bytes());
+            put(slot, 0x04, subleaf.to_le_bytes());
+            if leaf == XSAVE_LEAF && subleaf <= 1 {
+                let xcr0 = 1u64;
+                put(slot, 0x08, xcr0.to_le_bytes());
+                registers[1] = LEGACY_XSAVE_SIZE;
+            }
+            put(slot, 0x18, registers.map(u32::to_le_bytes).as_flattened());
+        }
+        Ok(page)
+    }
+}

@@ -1,0 +1,264 @@
+//! The hypervisor: the GHCB protocol (AMD 56421), as KVM speaks it with support for VMPLs.
+//!
+//! It reaches the guest only as a real one can: through shared memory, the nested page table,
+//! RMPUPDATE, PSMASH, VMRUN and the secure processor's commands.
+
+mod cpuid;
+mod devices;
+mod frames;
+mod ghcb;
+mod guest_requests;
+mod meddling;
+mod msr_protocol;
+mod page_protocol;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub use meddling::parse_memory_map;
+pub use scheduler::{Choice, Delivery, Pending};
+
+use crate::events::{Events, Milestone, Notice, Origin, Stop};
+use crate::processor::vmsa::{RESTRICTED_INJECTION, Saved};
+use crate::processor::{Cause, NestedFault, Processor};
+use crate::secure_processor::{Chip, SecureProcessor};
+use crate::stats::Stats;
+use crate::{BackingPage, Config, Host, PAGE_SIZE, lock};
+use frames::Frames;
+use scheduler::{Activity, Replica, Scheduler};
+
+/// SNP, AP creation, the APIC ID list and VMPLs.
+const FEATURES: u64 = 1 << 0 | 1 << 1 | 1 << 4 | 1 << 5;
+
+/// Why a vCPU has left the guest.
+#[derive(Clone, Copy, Debug)]
+pub enum Exit {
+    Vmgexit,
+    Hlt,
+    /// The host wants the vCPU's attention.
+    Kicked,
+    NestedFault(NestedFault),
+    TripleFault,
+}
+
+pub struct Hypervisor {
+    host: Arc<dyn Host>,
+    processor: Arc<Processor>,
+    secure_processor: Arc<Mutex<SecureProcessor>>,
+    chip: Chip,
+    pub(crate) events: Events,
+    pub(crate) stats: Stats,
+    pub(crate) frames: Frames,
+    scheduler: Mutex<Scheduler>,
+    ap_jump_table: AtomicU64,
+    vcpus: usize,
+    features: u64,
+    hold: bool,
+}
+
+impl Hypervisor {
+    pub(crate) fn new(
+        config: Config,
+        host: Arc<dyn Host>,
+        processor: Arc<Processor>,
+        secure_processor: Arc<Mutex<SecureProcessor>>,
+    ) -> Self {
+        Self {
+            host,
+            frames: Frames::new(processor.clone(), config.memory.pages()),
+            processor,
+            secure_processor,
+            chip: config.chip,
+            events: Events::new(config.events),
+            stats: Stats::default(),
+            scheduler: Mutex::new(Scheduler::new(config.vcpus)),
+            ap_jump_table: AtomicU64::new(0),
+            vcpus: config.vcpus,
+            features: FEATURES & !config.withheld_features,
+            hold: config.hold,
+        }
+    }
+
+    fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
+        lock(&self.scheduler)
+    }
+
+    fn origin(&self, vcpu: usize) -> Origin {
+        let level = self.scheduler().level(vcpu);
+        Origin { level, vcpu }
+    }
+
+    pub(crate) fn refuse(&self, vcpu: usize, cause: &'static str) {
+        self.events.notice(self.origin(vcpu), &Notice::Refused { cause });
+    }
+
+    pub(crate) fn boot(&self, vmsa: BackingPage, features: u64) {
+        let restricted = features & RESTRICTED_INJECTION != 0;
+        let mut scheduler = self.scheduler();
+        scheduler.install(0, 0, Some(Replica { vmsa, restricted }));
+        scheduler.current(0).ghcb_msr = msr_protocol::INFORMATION;
+        scheduler.force(0, 0);
+    }
+
+    /// The GHCB MSR, which each replica has for itself.
+    pub fn ghcb_msr(&self, vcpu: usize) -> u64 {
+        self.scheduler().current(vcpu).ghcb_msr
+    }
+
+    pub fn set_ghcb_msr(&self, vcpu: usize, value: u64) {
+        self.scheduler().current(vcpu).ghcb_msr = value;
+    }
+
+    pub fn has_work(&self, vcpu: usize, pending: Pending) -> bool {
+        self.scheduler().has_work(vcpu, pending)
+    }
+
+    pub(crate) fn choose(&self, vcpu: usize, pending: Pending) -> Option<Choice> {
+        self.scheduler().choose(vcpu, pending)
+    }
+
+    pub(crate) fn deliver(&self, vcpu: usize, pending: Pending, enabled: bool) -> Option<Delivery> {
+        self.scheduler().deliver(vcpu, pending, enabled)
+    }
+
+    /// A monitor parks a VMSA by making it unfit to run while it is out of the guest. But to ask
+    /// for such a VMSA is a mistake that nothing would ever put right.
+    pub(crate) fn handle_failed_entry(&self, vcpu: usize, choice: Choice, cause: &'static str) {
+        let all_are_off = {
+            let mut scheduler = self.scheduler();
+            scheduler.set_activity(vcpu, Activity::Off);
+            scheduler.all_are_off()
+        };
+        if choice.resumed && !all_are_off {
+            self.events.notice(self.origin(vcpu), &Notice::Parked { cause });
+        } else {
+            self.stop(vcpu, Stop::Failed { cause });
+        }
+    }
+
+    pub(crate) fn handle_exit(&self, vcpu: usize, exit: Exit, saved: Saved) {
+        let outcome = match exit {
+            Exit::Vmgexit => {
+                self.stats.vmgexit.count();
+                match self.ghcb_msr(vcpu) {
+                    address if address.is_multiple_of(PAGE_SIZE) => self.serve_ghcb(vcpu, address),
+                    request => self.serve_msr_request(vcpu, request),
+                }
+            }
+            Exit::Hlt => {
+                self.stats.hlt.count();
+                let interrupts_enabled = saved.interrupts_enabled;
+                let halted = Activity::Halted { interrupts_enabled };
+                self.scheduler().set_activity(vcpu, halted);
+                Ok(())
+            }
+            Exit::Kicked => Ok(()),
+            Exit::NestedFault(fault) => {
+                self.stats.nested_faults.count();
+                self.resolve(vcpu, fault).map_err(|cause| Stop::Violation {
+                    address: fault.address,
+                    access: fault.access,
+                    rip: saved.rip,
+                    cause,
+                })
+            }
+            Exit::TripleFault => Err(Stop::TripleFault { rip: saved.rip }),
+        };
+        if let Err(stop) = outcome {
+            self.stop(vcpu, stop);
+        }
+    }
+
+    /// Makes it worth repeating the faulting instruction, or says why it would fault for ever.
+    fn resolve(&self, vcpu: usize, fault: NestedFault) -> Result<(), &'static str> {
+        let (address, frame) = (fault.address, fault.address / PAGE_SIZE);
+        match fault.cause {
+            Cause::Vmpl => Err("the level lacks the permission"),
+            Cause::NotMemory => Err("there is no private memory at this address"),
+            Cause::Remapped => Err("the backing page belongs to another address"),
+            Cause::VmsaInUse if self.frames.backing(frame) == Some(self.processor.vmsa(vcpu)) => {
+                Err("the page is the running VMSA")
+            }
+            Cause::VmsaInUse => {
+                std::thread::yield_now();
+                Ok(())
+            }
+            Cause::SizeMismatch => {
+                self.frames.split(frame);
+                Ok(())
+            }
+            Cause::NotPrivate | Cause::NotShared => {
+                let private = fault.cause == Cause::NotPrivate;
+                let converted = self.frames.convert(frame, private);
+                converted.map_err(|_| "a shared access met a validated private page")?;
+                self.finish_conversion();
+                self.events.notice(self.origin(vcpu), &Notice::Converted { address, private });
+                Ok(())
+            }
+        }
+    }
+
+    /// RMPUPDATE flushes every TLB.
+    fn finish_conversion(&self) {
+        self.stats.conversions.count();
+        self.host.flush(crate::processor::Flush::EVERYTHING);
+    }
+
+    /// Ends what `vcpu` is running: the VM, or under `hold` only its unprivileged levels.
+    pub fn stop(&self, vcpu: usize, stop: Stop) {
+        self.stop_level(self.origin(vcpu), stop);
+    }
+
+    /// The same for a device that acts by itself, such as a watchdog. Only the OS drives devices.
+    pub fn stop_by_device(&self, stop: Stop) {
+        let level = self.scheduler().os_level().unwrap_or(0);
+        self.stop_level(Origin { level, vcpu: 0 }, stop);
+    }
+
+    fn stop_level(&self, origin: Origin, stop: Stop) {
+        let mut scheduler = self.scheduler();
+        let holding = self.hold && scheduler.can_hold(origin.level);
+        let first = if holding { scheduler.hold() } else { scheduler.stop() };
+        if !first {
+            return;
+        }
+        // Under the lock, so that the report comes before anything that the guest does next.
+        self.events.stop(origin, &stop);
+        drop(scheduler);
+        match holding {
+            true => self.begin_hold(stop.name()),
+            false => self.host.stop(stop.exit_status()),
+        }
+    }
+
+    /// Parks Linux at the owner's request.
+    pub fn rescue(&self) -> Result<(), &'static str> {
+        if !self.hold {
+            return Err("a rescue needs hold=on");
+        }
+        let mut scheduler = self.scheduler();
+        if !scheduler.has_services() {
+            return Err("the guest has no VMPL1 on vCPU 0");
+        }
+        let first = scheduler.hold();
+        drop(scheduler);
+        if first {
+            self.begin_hold("rescue");
+        }
+        Ok(())
+    }
+
+    fn begin_hold(&self, cause: &'static str) {
+        (0..self.vcpus).for_each(|vcpu| self.host.kick(vcpu));
+        self.host.start_ticking();
+        self.events.milestone(&Milestone::LinuxStopped { cause });
+    }
+
+    pub fn tick(&self) {
+        let woken = self.scheduler().tick();
+        woken.into_iter().for_each(|vcpu| self.host.kick(vcpu));
+    }
+}

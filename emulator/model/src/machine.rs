@@ -1,0 +1,158 @@
+//! Passes control between the processor and the hypervisor.
+
+use std::io::Write;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::{fs, io};
+
+use crate::hypervisor::{Delivery, Exit, Hypervisor, Pending};
+use crate::processor::vmsa::HV_VECTOR;
+use crate::processor::{Fault, Operand, Processor, Status, exit_code};
+use crate::secure_processor::{Chip, SecureProcessor};
+use crate::{BackingPage, Host, PageData, PrivateMemory};
+
+pub struct Config {
+    pub vcpus: usize,
+    /// As large as the guest's address space up to its last page of RAM or firmware, plus
+    /// [`SPARE_PAGES`](crate::SPARE_PAGES).
+    pub memory: PrivateMemory,
+    pub chip: Chip,
+    pub hold: bool,
+    pub withheld_features: u64,
+    pub events: Box<dyn Write + Send>,
+}
+
+/// A VMSA to load into a vCPU, and what to do beside that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub vmsa: BackingPage,
+    pub flush_tlb: bool,
+    pub reset_apic: bool,
+    pub consume_nmi: bool,
+    pub inject: Option<u8>,
+}
+
+pub struct Machine {
+    pub processor: Arc<Processor>,
+    pub hypervisor: Hypervisor,
+    pub(crate) secure_processor: Arc<Mutex<SecureProcessor>>,
+    pub(crate) launch_vmsa: Mutex<Option<PageData>>,
+    host: Arc<dyn Host>,
+}
+
+impl Machine {
+    pub fn new(config: Config, host: Arc<dyn Host>) -> Result<Self, String> {
+        let processor = Arc::new(Processor::new(config.memory, config.vcpus));
+        let secure_processor = Arc::new(Mutex::new(SecureProcessor::new(config.chip)?));
+        Ok(Self {
+            hypervisor: Hypervisor::new(
+                config,
+                host.clone(),
+                processor.clone(),
+                secure_processor.clone(),
+            ),
+            processor,
+            secure_processor,
+            launch_vmsa: Mutex::new(None),
+            host,
+        })
+    }
+
+    /// Gives the guest private memory that it has yet to validate.
+    pub fn add_memory(&self, addresses: Range<u64>) -> Result<(), String> {
+        self.hypervisor.frames.add(addresses)
+    }
+
+    /// Finds a VMSA for a vCPU that has none loaded. `None` lets the vCPU sleep.
+    pub fn enter(&self, vcpu: usize, pending: Pending) -> Option<Entry> {
+        loop {
+            let choice = self.hypervisor.choose(vcpu, pending)?;
+            let flush_tlb = match self.processor.enter(vcpu, choice.vmsa) {
+                Ok(another_ran_last) => another_ran_last || !choice.resumed,
+                Err(cause) => {
+                    self.hypervisor.handle_failed_entry(vcpu, choice, cause);
+                    continue;
+                }
+            };
+            if let Some(previous) = choice.previous_level.filter(|&level| level != choice.level) {
+                let stats = &self.hypervisor.stats;
+                stats.switches.count();
+                stats.switches_from_to[usize::from(previous)][usize::from(choice.level)].count();
+            }
+            let inject = choice.inject.filter(|&vector| self.can_inject(vcpu, vector));
+            if inject != choice.inject {
+                self.hypervisor.refuse(vcpu, "restricted injection admits only #HV");
+            }
+            return Some(Entry {
+                vmsa: choice.vmsa,
+                flush_tlb,
+                reset_apic: choice.reset_apic,
+                consume_nmi: choice.consume_nmi,
+                inject,
+            });
+        }
+    }
+
+    fn can_inject(&self, vcpu: usize, vector: u8) -> bool {
+        vector == HV_VECTOR || self.processor.accepts_any_vector(vcpu)
+    }
+
+    /// Handles an exit, once the vCPU's registers are back in its VMSA.
+    pub fn exit(&self, vcpu: usize, exit: Exit) {
+        let code = match exit {
+            Exit::Vmgexit => exit_code::VMGEXIT,
+            Exit::Hlt => exit_code::HLT,
+            Exit::Kicked => exit_code::INTERRUPT,
+            Exit::NestedFault(_) => exit_code::NESTED_FAULT,
+            Exit::TripleFault => exit_code::SHUTDOWN,
+        };
+        let saved = self.processor.leave(vcpu, code);
+        self.hypervisor.handle_exit(vcpu, exit, saved);
+    }
+
+    /// The event that a running vCPU takes now, if any.
+    pub fn deliver(&self, vcpu: usize, pending: Pending, enabled: bool) -> Option<Delivery> {
+        let delivery = self.hypervisor.deliver(vcpu, pending, enabled)?;
+        let admitted = match delivery {
+            Delivery::Exception(vector) => self.can_inject(vcpu, vector),
+            Delivery::Interrupt | Delivery::Nmi => self.processor.accepts_any_vector(vcpu),
+        };
+        admitted.then_some(delivery)
+    }
+
+    pub fn pvalidate(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
+        let status = self.processor.pvalidate(vcpu, operand, rdx)?;
+        self.hypervisor.stats.pvalidate.count();
+        Ok(status)
+    }
+
+    pub fn rmpadjust(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
+        let status = self.processor.rmpadjust(vcpu, operand, rdx)?;
+        self.hypervisor.stats.rmpadjust.count();
+        Ok(status)
+    }
+
+    pub fn invlpgb(&self, vcpu: usize, rax: u64, ecx: u32, edx: u32) -> Result<(), Fault> {
+        let completed = self.processor.invlpgb(vcpu, rax, ecx, edx)?;
+        self.hypervisor.stats.invlpgb.count();
+        completed.into_iter().for_each(|flush| self.host.flush(flush));
+        Ok(())
+    }
+
+    pub fn tlbsync(&self, vcpu: usize) {
+        self.hypervisor.stats.tlbsync.count();
+        let completed = self.processor.tlbsync(vcpu);
+        completed.into_iter().for_each(|flush| self.host.flush(flush));
+    }
+
+    /// Replaces a regular file in one step, so that a reader never sees half of it.
+    pub fn write_stats(&self, path: &Path) -> io::Result<()> {
+        if path.symlink_metadata().is_ok_and(|old| !old.is_file()) {
+            return Err(io::Error::other("not a regular file"));
+        }
+        let partial = path.with_added_extension("partial");
+        fs::write(&partial, serde_json::to_string(&self.hypervisor.stats)? + "\n")?;
+        fs::rename(partial, path)
+    }
+}

@@ -1,0 +1,45 @@
+//! Address translation for gdb, which no permission stops.
+
+use super::access::split_c_bit;
+use super::{Access, Mapping, Permissions, Processor};
+use crate::{C_BIT, PAGE_SIZE};
+
+const PRESENT: u64 = 1 << 0;
+const LEAF: u64 = 1 << 7;
+const ADDRESS_AND_C_BIT: u64 = 0x000f_ffff_ffff_f000;
+
+impl Processor {
+    /// Gives the guest-physical address too. `root` is CR3 in long mode, and `None` without paging.
+    pub fn translate_for_debugger(&self, root: Option<u64>, address: u64) -> Option<(u64, Mapping)> {
+        let physical = match root {
+            Some(root) => self.walk(root, address)?,
+            None => address | 1 << C_BIT,
+        };
+        let mapping = match split_c_bit(physical) {
+            (_, false) => Mapping::Shared,
+            (address, true) => Mapping::Private {
+                page: self.look_up(address, Access::Read).ok()?.0,
+                permissions: Permissions::ALL,
+                vmsa: false,
+            },
+        };
+        Some((split_c_bit(physical).0, mapping))
+    }
+
+    fn walk(&self, root: u64, address: u64) -> Option<u64> {
+        let mut entry = root;
+        for shift in [39, 30, 21, 12] {
+            let (table, _) = split_c_bit(entry & ADDRESS_AND_C_BIT);
+            let (page, _) = self.look_up(table, Access::Read).ok()?;
+            entry = self.memory.word(page, (address >> shift & 0x1ff) as usize * 8);
+            if entry & PRESENT == 0 {
+                return None;
+            }
+            let size = 1 << shift;
+            if size == PAGE_SIZE || entry & LEAF != 0 {
+                return Some(entry & ADDRESS_AND_C_BIT & !(size - 1) | address & (size - 1));
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,136 @@
+//! PVALIDATE and RMPADJUST. Neither flushes any TLB.
+
+use super::access::{nested_fault, split_c_bit};
+use super::rmp::Entry;
+use super::{Access, Cause, Fault, Permissions, Processor};
+use crate::{BackingPage, LEVELS, PAGE_SIZE, PAGES_PER_LARGE_PAGE};
+
+/// The page that an instruction names.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    /// RAX after guest paging, with the C-bit.
+    pub address: u64,
+    /// ECX: 0 for 4 KiB, 1 for 2 MiB.
+    pub size: u32,
+}
+
+impl Operand {
+    fn pages(self) -> Option<u64> {
+        let frame = self.address / PAGE_SIZE;
+        match self.size {
+            0 => Some(1),
+            1 if frame.is_multiple_of(PAGES_PER_LARGE_PAGE) => Some(PAGES_PER_LARGE_PAGE),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Success,
+    /// Success with the carry flag set: PVALIDATE found the page as it was asked to leave it.
+    Unchanged,
+    FailInput,
+    FailPermission,
+    FailInUse,
+    FailSizeMismatch,
+}
+
+impl Status {
+    pub fn eax(self) -> u32 {
+        match self {
+            Self::Success | Self::Unchanged => 0,
+            Self::FailInput => 1,
+            Self::FailPermission => 2,
+            Self::FailInUse => 3,
+            Self::FailSizeMismatch => 6,
+        }
+    }
+}
+
+const ADJUST_VMSA: u64 = 1 << 16;
+const ADJUST_RESERVED: u64 = !(ADJUST_VMSA | 0xfff);
+
+impl Processor {
+    pub fn pvalidate(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
+        if self.vmpl(vcpu) != 0 {
+            return Err(Fault::Forbidden);
+        }
+        let Some(pages) = operand.pages() else {
+            return Ok(Status::FailInput);
+        };
+        let writer = self.rmp.writer();
+        let (page, entry) = self.look_up_operand(operand)?;
+        if !fits(operand, entry)? {
+            return Ok(Status::FailSizeMismatch);
+        }
+        let validate = rdx & 1 != 0;
+        if entry.has(Entry::VALIDATED) == validate {
+            return Ok(Status::Unchanged);
+        }
+        if entry.has(Entry::UNWRITTEN) {
+            (page.0..page.0 + pages).for_each(|page| self.memory.scramble(BackingPage(page)));
+        }
+        let entry = entry.with(Entry::UNWRITTEN, false);
+        writer.set(page, entry.with(Entry::VALIDATED, validate));
+        Ok(Status::Success)
+    }
+
+    pub fn rmpadjust(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
+        let (vmpl, target) = (self.vmpl(vcpu), rdx as u8);
+        let granted = Permissions((rdx >> 8) as u8);
+        let vmsa = rdx & ADJUST_VMSA != 0;
+        let write_only = granted.contains(Permissions::WRITE) && !granted.contains(Permissions::READ);
+        if operand.pages().is_none()
+            || rdx & ADJUST_RESERVED != 0
+            || usize::from(target) >= LEVELS
+            || write_only
+            || (vmsa && operand.size != 0)
+        {
+            return Ok(Status::FailInput);
+        }
+
+        let writer = self.rmp.writer();
+        let (page, mut entry) = self.look_up_operand(operand)?;
+        if !entry.has(Entry::VALIDATED) {
+            return Err(Fault::NotValidated);
+        }
+        let own = entry.permissions(vmpl);
+        if !own.contains(Permissions::READ) {
+            let (address, _) = split_c_bit(operand.address);
+            return Err(nested_fault(address, Access::Read, Cause::Vmpl));
+        }
+        if target <= vmpl || !own.contains(granted) {
+            return Ok(Status::FailPermission);
+        }
+        if !fits(operand, entry)? {
+            return Ok(Status::FailSizeMismatch);
+        }
+        if vmpl == 0 {
+            if entry.has(Entry::IN_USE) && !vmsa {
+                return Ok(Status::FailInUse);
+            }
+            entry = entry.with(Entry::VMSA, vmsa);
+        }
+        writer.set(page, entry.with_permissions(target, granted));
+        Ok(Status::Success)
+    }
+
+    fn look_up_operand(&self, operand: Operand) -> Result<(BackingPage, Entry), Fault> {
+        match split_c_bit(operand.address) {
+            (address, true) => self.look_up(address, Access::Read),
+            (_, false) => Err(Fault::SharedOperand),
+        }
+    }
+}
+
+/// Whether the operand has the entry's size. If it is smaller, the hypervisor must split the entry.
+fn fits(operand: Operand, entry: Entry) -> Result<bool, Fault> {
+    match (operand.size == 1, entry.has(Entry::LARGE)) {
+        (false, true) => {
+            let (address, _) = split_c_bit(operand.address);
+            Err(nested_fault(address, Access::Read, Cause::SizeMismatch))
+        }
+        (large_operand, large_entry) => Ok(large_operand == large_entry),
+    }
+}

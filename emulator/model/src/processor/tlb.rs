@@ -1,0 +1,72 @@
+//! INVLPGB and TLBSYNC. A broadcast takes as long as hardware may take: until it is waited for.
+
+use std::mem;
+
+use super::{Fault, Processor};
+use crate::{PAGE_SIZE, PAGES_PER_LARGE_PAGE, lock};
+
+/// Which entries to drop from the TLB of every vCPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flush {
+    /// One page of virtual addresses, or all of them.
+    pub address: Option<u64>,
+    pub globals: bool,
+}
+
+impl Flush {
+    pub const EVERYTHING: Self = Self {
+        address: None,
+        globals: true,
+    };
+}
+
+const VALID_ADDRESS: u64 = 1 << 0;
+const VALID_PCID: u64 = 1 << 1;
+const INCLUDE_GLOBALS: u64 = 1 << 3;
+const RESERVED: u64 = 0xfc0;
+const LARGE_STRIDE: u32 = 1 << 31;
+/// InvlpgbCountMax on Milan.
+const MOST_EXTRA_PAGES: u32 = 7;
+/// With more than this outstanding, they complete without a TLBSYNC.
+const QUEUE_LENGTH: usize = 1024;
+
+impl Processor {
+    /// Returns the broadcasts that have completed.
+    pub fn invlpgb(&self, vcpu: usize, rax: u64, ecx: u32, edx: u32) -> Result<Vec<Flush>, Fault> {
+        let extra_pages = ecx & !LARGE_STRIDE;
+        if rax & RESERVED != 0 || extra_pages > MOST_EXTRA_PAGES || edx >> 28 != 0 {
+            return Err(Fault::Forbidden);
+        }
+        // The emulated processor has no PCIDs, so every entry belongs to PCID 0.
+        if rax & VALID_PCID != 0 && edx >> 16 != 0 {
+            return Ok(Vec::new());
+        }
+
+        let globals = rax & INCLUDE_GLOBALS != 0;
+        let mut queue = lock(&self.cores[vcpu].broadcasts);
+        if rax & VALID_ADDRESS == 0 {
+            queue.push(Flush {
+                address: None,
+                globals,
+            });
+        } else {
+            let stride = match ecx & LARGE_STRIDE {
+                0 => PAGE_SIZE,
+                _ => PAGE_SIZE * PAGES_PER_LARGE_PAGE,
+            };
+            let first = rax & !(PAGE_SIZE - 1);
+            queue.extend((0..=u64::from(extra_pages)).map(|index| Flush {
+                address: Some(first.wrapping_add(index * stride)),
+                globals,
+            }));
+        }
+        Ok(match queue.len() > QUEUE_LENGTH {
+            true => mem::take(&mut queue),
+            false => Vec::new(),
+        })
+    }
+
+    pub fn tlbsync(&self, vcpu: usize) -> Vec<Flush> {
+        mem::take(&mut lock(&self.cores[vcpu].broadcasts))
+    }
+}

@@ -29,8 +29,6 @@ use crate::Monitor;
 use crate::memory::Memory;
 use crate::vcpu::{LinuxVmsa, Vcpu};
 
-/// Linux's secrets page and first calling area, and the loader's description of them.
-const LINUX_PAGES: Range<u64> = layout::LINUX_SECRETS_PAGE..layout::CC_BLOB_PAGE + PAGE_SIZE;
 /// The config, the CPUID page and the host's parameters.
 const PUBLIC_PAGES: Range<u64> = layout::CONFIG..layout::LINUX_SECRETS_PAGE;
 
@@ -47,7 +45,7 @@ pub fn boot() -> Result<Monitor, Fatal> {
 
     let secure_processor = divide_secrets(&taken);
     paging::admit_other_cpus(&mut arena, machine.cpus)?;
-    open_program(layout::SERVICES, config.services, Level::Services);
+    open_image(config.services);
     for cpu in 0..machine.cpus {
         if cpu != 0 {
             add_replica(&mut arena, cpu, Level::Monitor, TRUSTED_FEATURES, false)?;
@@ -60,8 +58,9 @@ pub fn boot() -> Result<Monitor, Fatal> {
         host::run(Level::Services)?;
     }
 
-    open_program(layout::LOADER, config.loader, Level::Linux);
-    memory.grant_at_boot(LINUX_PAGES);
+    for range in linux_launch_pages(config) {
+        memory.grant_at_boot(range);
+    }
     let vmsa = add_replica(&mut arena, 0, Level::Linux, config.linux_features, false)?;
     let vcpus = [const { Mutex::new(Vcpu::ABSENT) }; _];
     // SAFETY: the page is a VMSA of Linux that nothing else refers to.
@@ -115,7 +114,8 @@ fn divide_ram(
         let ram = machine
             .ram_without(&taken)
             .map(|range| (range, State::Unvalidated));
-        for (range, state) in ram.chain([(LINUX_PAGES, State::Linux)]) {
+        let launched = linux_launch_pages(config).map(|range| (range, State::Linux));
+        for (range, state) in ram.chain(launched) {
             let frames = (range.start / PAGE_SIZE) as usize..(range.end / PAGE_SIZE) as usize;
             states[frames].fill(state as u8);
         }
@@ -157,21 +157,32 @@ fn divide_secrets(taken: &Range<u64>) -> SecureProcessor {
     SecureProcessor::new(key, Level::Monitor)
 }
 
-/// Lets a level run its program, and read what the launch left.
-fn open_program(place: Range<u64>, program: Program, level: Level) {
-    let text = place.start..place.start + u64::from(program.text_size);
-    let data = text.end..place.start + u64::from(program.size);
-    assert!(data.end <= place.end);
+/// Lets VMPL1 run its program, and both lower levels read what the launch left.
+fn open_image(services: Program) {
+    let start = layout::SERVICES.start;
+    let text = start..start + u64::from(services.text_size);
+    let data = text.end..start + u64::from(services.size);
+    assert!(data.end <= layout::SERVICES.end);
+    let handoff = layout::HANDOFF_PAGE..layout::HANDOFF_PAGE + PAGE_SIZE;
     // SAFETY: the only object of the monitor that becomes writable is the handoff, all atomics.
     unsafe {
-        rmp::permit(text, level, Access::TEXT);
-        rmp::permit(data, level, Access::DATA);
-        rmp::permit(PUBLIC_PAGES, level, Access::READ);
-        if level == Level::Services {
-            let handoff = layout::HANDOFF_PAGE..layout::HANDOFF_PAGE + PAGE_SIZE;
-            rmp::permit(handoff, level, Access::DATA);
-        }
+        rmp::permit(text, Level::Services, Access::TEXT);
+        rmp::permit(data, Level::Services, Access::DATA);
+        rmp::permit(handoff, Level::Services, Access::DATA);
+        rmp::permit(PUBLIC_PAGES, Level::Services, Access::READ);
+        rmp::permit(PUBLIC_PAGES, Level::Linux, Access::READ);
     }
+}
+
+/// What the launch validated for Linux: the loader, and then Linux's secrets, its first calling
+/// area and the loader's description of them. These frames are Linux's like any other, so the lock
+/// on execution covers the loader too.
+fn linux_launch_pages(config: &BootConfig) -> [Range<u64>; 2] {
+    let loader_end = layout::LOADER.start + u64::from(config.loader.size);
+    [
+        layout::LOADER.start..loader_end.min(layout::LOADER.end),
+        layout::LINUX_SECRETS_PAGE..layout::CC_BLOB_PAGE + PAGE_SIZE,
+    ]
 }
 
 /// Makes a VMSA that enters a level's program, and tells the host of it.

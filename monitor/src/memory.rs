@@ -10,6 +10,7 @@ use veil_abi::svsm::Error;
 use veil_abi::vmsa::Vmsa;
 use veil_platform::frames::{self, Refusal, State};
 use veil_platform::guest::{GuestFrames, GuestMemory};
+use veil_platform::handoff::handoff;
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp::{self, Access};
 
@@ -95,7 +96,10 @@ impl Memory {
     }
 
     pub fn lend(&self, range: Range<u64>) -> Result<(), Error> {
-        self.claim(range, State::Linux)?.finish(State::Lent);
+        let claim = self.claim(range, State::Linux)?;
+        // The lock on execution passes over lent frames, and flushes when it is done.
+        permit(&claim, [Access::DATA, Access::empty(), Access::DATA]);
+        claim.finish(State::Lent);
         Ok(())
     }
 
@@ -140,7 +144,10 @@ impl Memory {
 
 /// VMPL1 gets everything too, since a level can pass on only the rights that it has.
 fn grant(claim: &Claim) {
-    permit(claim, [Access::all(), Access::empty(), Access::all()]);
+    permit(
+        claim,
+        [Access::all(), Access::empty(), handoff().linux_rights()],
+    );
 }
 
 /// VMPL1 loses its rights first, so that it cannot give the others theirs back.

@@ -18,6 +18,8 @@ pub enum State {
     Vmsa,
     /// Lent by Linux for good. Linux and VMPL1 can both read and write it.
     Lent,
+    /// In a service's care. Linux can read it, but not change it.
+    Protected,
     /// Under a [`Claim`].
     Claimed,
 }
@@ -31,6 +33,7 @@ pub enum Refusal {
 
 /// `N` tables that must all agree. The monitor puts its private one before the one that it shares
 /// with VMPL1, so that a wrong entry in the shared table can only make it refuse.
+#[derive(Clone, Copy)]
 pub struct FrameTable<'a, const N: usize>(pub [&'a [AtomicU8]; N]);
 
 impl<'a, const N: usize> FrameTable<'a, N> {
@@ -43,6 +46,11 @@ impl<'a, const N: usize> FrameTable<'a, N> {
             return Err(Refusal::WrongState);
         }
         Ok(self.0.map(|table| &table[frames.clone()]))
+    }
+
+    /// Where the frames end.
+    pub fn top(&self) -> u64 {
+        self.0[0].len() as u64 * PAGE_SIZE
     }
 
     /// Whether each frame is in one of `states`. Unless they are final, that can change at once.

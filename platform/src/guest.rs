@@ -77,6 +77,7 @@ impl<Guard> GuestMemory<Guard> {
 }
 
 /// A frame table that is known to describe the real memory.
+#[derive(Clone, Copy)]
 pub struct GuestFrames<const N: usize>(FrameTable<'static, N>);
 
 impl<const N: usize> GuestFrames<N> {

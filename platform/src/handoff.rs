@@ -1,5 +1,5 @@
 //! The page through which the monitor starts the service host and tells it of new blocks. The
-//! monitor reads nothing from it but `ready`.
+//! monitor reads nothing from it but two flags.
 
 #![allow(unsafe_code, reason = "the page lies at a fixed address")]
 
@@ -10,6 +10,7 @@ use veil_abi::call::BLOCK_SIZE;
 use veil_abi::layout::{HANDOFF_PAGE, MAX_CPUS, PAGE_SIZE};
 
 use crate::arena::STACK_SIZE;
+use crate::rmp::Access;
 
 /// What the service host needs for itself: a stack, and private copies of a request and a reply.
 pub const HOST_MEMORY_PER_CPU: usize = STACK_SIZE + 2 * BLOCK_SIZE;
@@ -26,6 +27,18 @@ pub struct Handoff {
     pub block_ends: [AtomicU64; MAX_CPUS],
     /// Set by the service host when Linux may start.
     pub ready: AtomicU8,
+    /// Set by the service host, for good, when ring 0 may no longer execute Linux's own frames.
+    pub execution_locked: AtomicU8,
+}
+
+impl Handoff {
+    /// What Linux may do with a frame that is plainly its own. Ask while holding the frame.
+    pub fn linux_rights(&self) -> Access {
+        match self.execution_locked.load(Ordering::SeqCst) {
+            0 => Access::all(),
+            _ => Access::all().difference(Access::SUPERVISOR_EXECUTE),
+        }
+    }
 }
 
 const _: () = assert!(size_of::<Handoff>() as u64 <= PAGE_SIZE);

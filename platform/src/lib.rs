@@ -20,6 +20,7 @@ pub mod rmp;
 pub mod secure_processor;
 pub mod serial;
 pub mod stop;
+pub mod window;
 
 #[cfg(target_os = "none")]
 mod exceptions;

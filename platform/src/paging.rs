@@ -19,10 +19,10 @@ use crate::arena::{Arena, STACK_SIZE, address_of};
 use crate::machine::DEVICE_HOLE;
 use crate::page::ADDRESS_LIMIT;
 
-const PRIVATE: u64 = 1 << C_BIT;
+pub(crate) const PRIVATE: u64 = 1 << C_BIT;
 const TEXT: Flags = Flags::PRESENT;
 const READ_ONLY: Flags = TEXT.union(Flags::NO_EXECUTE);
-const DATA: Flags = READ_ONLY.union(Flags::WRITABLE);
+pub(crate) const DATA: Flags = READ_ONLY.union(Flags::WRITABLE);
 
 /// The stack of vCPU n ends n strides above this. The gap below each is its guard page.
 pub const STACKS: u64 = ADDRESS_LIMIT;
@@ -84,6 +84,20 @@ where
         )
     };
     assert!(mapped.is_ok());
+}
+
+/// Hangs a table of the next level under the root, unless one is there already.
+///
+/// # Safety
+/// The table lives for good, and gives no second address to a Rust object.
+pub(crate) unsafe fn attach(address: u64, table: u64) -> Option<()> {
+    let _pool = POOL.lock();
+    // SAFETY: the lock is held.
+    let root: &mut PageTable = unsafe { &mut *(&raw mut TABLES).cast() };
+    let link = &mut root[VirtAddr::new(address).p4_index()];
+    let flags = Flags::PRESENT | Flags::WRITABLE;
+    link.is_unused()
+        .then(|| link.set_addr(PhysAddr::new(table), flags))
 }
 
 /// Leaves the boot tables, in which everything is writable and executable.

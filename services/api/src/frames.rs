@@ -19,6 +19,7 @@ pub trait FrameKeeper: Sync {
         base: usize,
         bytes: &mut &'static mut [u8],
         frames: &[u64],
+        running: bool,
     ) -> Result<(), Error>;
     fn allow_execution(&self, base: usize, pages: Range<usize>);
     fn truncate(&self, base: usize, bytes: &mut &'static mut [u8], pages: usize);
@@ -74,10 +75,20 @@ impl Region {
     /// Appends frames with their contents: all, or on an error none. When this returns, no vCPU
     /// can write or execute them. A frame that is named twice is denied.
     pub fn extend(&mut self, frames: &[u64]) -> Result<(), Error> {
+        self.append(frames, false)
+    }
+
+    /// As [`Self::extend`], for code that is trusted and running: it stays executable throughout.
+    pub fn extend_with_running_code(&mut self, frames: &[u64]) -> Result<(), Error> {
+        self.append(frames, true)
+    }
+
+    fn append(&mut self, frames: &[u64], running: bool) -> Result<(), Error> {
         if frames.len() > self.capacity - self.pages() {
             return Err(Error::TOO_LARGE);
         }
-        self.keeper.extend(self.base, &mut self.bytes, frames)
+        self.keeper
+            .extend(self.base, &mut self.bytes, frames, running)
     }
 
     /// Lets ring 0 execute those of these pages that the region has.

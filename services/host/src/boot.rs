@@ -19,14 +19,16 @@ use veil_platform::guest::GuestFrames;
 use veil_platform::handoff::handoff;
 use veil_platform::secure_processor::{self, CERTIFICATES_SIZE, SecureProcessor};
 use veil_platform::stop::{Fatal, stop};
+use veil_platform::window::Window;
 use veil_platform::{cpu, launch, paging};
-use veil_service::{Host, Reason, Startup};
+use veil_service::{Frames, Host, Reason, Startup};
 use zeroize::Zeroizing;
 
 use crate::facilities::Facilities;
+use crate::keeper::Keeper;
 use crate::mailbox::Mailbox;
 use crate::slot::Slots;
-use crate::{ServiceHost, rescue};
+use crate::{ServiceHost, heap, rescue};
 
 static FACILITIES: Once<Facilities> = Once::new();
 
@@ -55,7 +57,12 @@ pub fn boot(slots: Slots) -> Result<ServiceHost, Fatal> {
     let rescue_buffer = Mutex::new(arena.take(rescue::BUFFER_SIZE)?);
     let (facilities, channel) = attest(slots, config, &mut arena)?;
 
-    start_services(config, facilities, arena);
+    start_services(Resources {
+        config,
+        facilities,
+        frames,
+        arena,
+    });
     Ok(ServiceHost {
         config,
         facilities,
@@ -122,6 +129,7 @@ fn patiently<T>(mut ask: impl FnMut() -> Result<T, secure_processor::Error>) -> 
 struct Resources {
     config: &'static BootConfig,
     facilities: &'static Facilities,
+    frames: GuestFrames<1>,
     arena: Arena,
 }
 
@@ -134,17 +142,24 @@ impl Startup for Resources {
         self.arena.take(size).ok()
     }
 
+    fn grow_heap(&mut self, size: usize) -> Option<()> {
+        heap::grow(self.take_memory(size)?)
+    }
+
+    fn take_frames(&mut self, total: usize) -> Option<Frames> {
+        static KEEPER: Once<Keeper> = Once::new();
+        let window = Mutex::new(Window::new(&mut self.arena, total)?);
+        let frames = self.frames;
+        Some(Frames::new(KEEPER.call_once(|| Keeper { frames, window })))
+    }
+
     fn host(&self) -> &'static dyn Host {
         self.facilities
     }
 }
 
-fn start_services(config: &'static BootConfig, facilities: &'static Facilities, arena: Arena) {
-    let mut resources = Resources {
-        config,
-        facilities,
-        arena,
-    };
+fn start_services(mut resources: Resources) {
+    let (config, facilities) = (resources.config, resources.facilities);
     for (index, slot) in facilities.slots.iter().enumerate() {
         let (name, id) = (slot.name(), slot.id());
         let earlier = facilities.slots[..index]

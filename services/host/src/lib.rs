@@ -6,6 +6,8 @@
 mod boot;
 mod dispatch;
 mod facilities;
+mod heap;
+mod keeper;
 mod mailbox;
 mod poller;
 mod rescue;

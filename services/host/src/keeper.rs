@@ -1,0 +1,184 @@
+//! Takes Linux's frames under a service's protection, and gives them back.
+
+#![allow(
+    unsafe_code,
+    reason = "changes rights to frames, and makes slices of them"
+)]
+
+use core::ops::Range;
+use core::sync::atomic::Ordering;
+
+use spin::Mutex;
+use veil_abi::Level;
+use veil_abi::layout::LARGE_PAGE_SIZE;
+use veil_platform::frames::{Refusal, State};
+use veil_platform::guest::GuestFrames;
+use veil_platform::handoff::handoff;
+use veil_platform::page::{Page, Size};
+use veil_platform::rmp::{self, Access};
+use veil_platform::window::Window;
+use veil_service::{Error, FrameKeeper, PAGE_SIZE};
+
+/// Linux's read-only data holds the vDSO, which runs in ring 3.
+const READ_ONLY: Access = Access::READ.union(Access::USER_EXECUTE);
+const EXECUTABLE: Access = READ_ONLY.union(Access::SUPERVISOR_EXECUTE);
+/// How much memory one step of the lock visits, since interrupts wait meanwhile.
+const LOCK_STEP: u64 = 128 * LARGE_PAGE_SIZE;
+
+pub struct Keeper {
+    pub frames: GuestFrames<1>,
+    /// Held while any frame enters or leaves protection, so that the lock cannot miss one.
+    pub window: Mutex<Window>,
+}
+
+fn refused(refusal: Refusal) -> Error {
+    match refusal {
+        Refusal::Busy => Error::BUSY,
+        Refusal::WrongState => Error::DENIED,
+    }
+}
+
+/// # Safety
+/// The frames are claimed or protected. If `access` allows writing, no region shows them.
+unsafe fn permit_linux(frames: Range<u64>, access: Access) {
+    // SAFETY: such frames hold no Rust object but a region's bytes.
+    unsafe { rmp::permit(frames, Level::Linux, access) };
+}
+
+/// # Safety
+/// The pages are mapped, Linux cannot write them, and no other slice of them exists.
+unsafe fn region_bytes(base: usize, pages: usize) -> &'static mut [u8] {
+    // SAFETY: passed on from the caller.
+    unsafe { core::slice::from_raw_parts_mut(Window::address(base) as *mut u8, pages * PAGE_SIZE) }
+}
+
+impl Keeper {
+    fn protect(&self, address: u64) -> Result<Page, Error> {
+        let frame = Page::new(address, Size::Small).ok_or(Error::DENIED)?;
+        let claim = self.frames.table().claim(frame.range(), State::Linux);
+        claim.map_err(refused)?.finish(State::Protected);
+        Ok(frame)
+    }
+
+    fn unprotect(&self, frames: Range<u64>) {
+        let claim = self.frames.table().claim(frames, State::Protected);
+        claim
+            .expect("nobody else claims a protected frame")
+            .finish(State::Linux);
+    }
+
+    /// Frames in other states are not executable, and get their rights anew when they next change.
+    fn lock(&self, page: Page) -> Result<(), Error> {
+        match self.frames.table().claim(page.range(), State::Linux) {
+            // SAFETY: the frames are claimed, and are Linux's.
+            Ok(_claim) => unsafe { permit_linux(page.range(), handoff().linux_rights()) },
+            Err(Refusal::Busy) => return Err(Error::BUSY),
+            Err(Refusal::WrongState) if page.size() == Size::Large => {
+                return page.small_pages().try_for_each(|small| self.lock(small));
+            }
+            Err(Refusal::WrongState) => (),
+        }
+        Ok(())
+    }
+}
+
+// Only a `Region` calls the methods that take a base, with its own base and bytes, and within what
+// it reserved.
+impl FrameKeeper for Keeper {
+    fn read(&self, address: u64, to: &mut [u8]) -> Result<(), Error> {
+        if to.is_empty() {
+            return Ok(());
+        }
+        let held = self.frames.hold(address, to.len());
+        held.and_then(|held| held.read_into(0, to)).map_err(refused)
+    }
+
+    fn lock_execution(&self, from: u64) -> Result<Option<u64>, Error> {
+        if !from.is_multiple_of(LOCK_STEP) {
+            return Err(Error::BAD_REQUEST);
+        }
+        let _window = self.window.lock();
+        // The monitor reads this while it holds a frame: either it sees the flag, or the visit
+        // below finds that frame.
+        handoff().execution_locked.store(1, Ordering::SeqCst);
+        let (top, end) = (self.frames.table().top(), from.saturating_add(LOCK_STEP));
+        Page::cover(from..end.min(top)).try_for_each(|page| self.lock(page))?;
+        if end < top {
+            return Ok(Some(end));
+        }
+        rmp::flush_all();
+        Ok(None)
+    }
+
+    fn reserve(&self, pages: usize) -> Result<usize, Error> {
+        self.window.lock().reserve(pages).ok_or(Error::FULL)
+    }
+
+    fn unreserve(&self, base: usize, pages: usize) {
+        self.window.lock().unreserve(base, pages);
+    }
+
+    fn extend(
+        &self,
+        base: usize,
+        bytes: &mut &'static mut [u8],
+        frames: &[u64],
+        running: bool,
+    ) -> Result<(), Error> {
+        let mut window = self.window.lock();
+        let first = base + bytes.len() / PAGE_SIZE;
+        for (page, &address) in (first..).zip(frames) {
+            match self.protect(address) {
+                // SAFETY: the frame was Linux's, so no Rust object lies in it.
+                Ok(frame) => unsafe { window.map(page, frame) },
+                Err(error) => {
+                    // SAFETY: the region's slice has not grown to these pages.
+                    unsafe { window.unmap(first..page) };
+                    rmp::flush_all();
+                    window.runs(first..page).for_each(|run| self.unprotect(run));
+                    return Err(error);
+                }
+            }
+        }
+        let end = first + frames.len();
+        let access = if running { EXECUTABLE } else { READ_ONLY };
+        // SAFETY: the frames are protected and mapped. After the flush no vCPU can write them, and
+        // the new slice replaces the only other one.
+        unsafe {
+            window
+                .runs(first..end)
+                .for_each(|run| permit_linux(run, access));
+            rmp::flush_all();
+            *bytes = region_bytes(base, end - base);
+        }
+        Ok(())
+    }
+
+    fn allow_execution(&self, base: usize, pages: Range<usize>) {
+        let pages = base.saturating_add(pages.start)..base + pages.end;
+        for run in self.window.lock().runs(pages) {
+            // SAFETY: the frames are protected, and stay closed to writing.
+            unsafe { permit_linux(run, EXECUTABLE) };
+        }
+    }
+
+    fn truncate(&self, base: usize, bytes: &mut &'static mut [u8], pages: usize) {
+        let mut window = self.window.lock();
+        let dropped = base + pages..base + bytes.len() / PAGE_SIZE;
+        *bytes = &mut core::mem::take(bytes)[..pages * PAGE_SIZE];
+        // SAFETY: the frames are protected, and the region's slice no longer reaches them. No vCPU
+        // can execute one by the time it is wiped or becomes writable.
+        unsafe {
+            window.unmap(dropped.clone());
+            window
+                .runs(dropped.clone())
+                .for_each(|run| permit_linux(run, READ_ONLY));
+            rmp::flush_all();
+            for run in window.runs(dropped) {
+                rmp::zero(run.clone());
+                permit_linux(run.clone(), handoff().linux_rights());
+                self.unprotect(run);
+            }
+        }
+    }
+}

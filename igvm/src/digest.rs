@@ -46,14 +46,7 @@ pub struct Measurement {
 /// Measures the SEV-SNP part of an IGVM file.
 pub fn measure(bytes: &[u8]) -> Result<Measurement> {
     let file = parse(bytes)?;
-    let mut platforms = file
-        .platforms()
-        .iter()
-        .map(|IgvmPlatformHeader::SupportedPlatform(it)| it);
-    let snp = platforms.find(|it| it.platform_type == IgvmPlatformType::SEV_SNP);
-    let mask = snp
-        .context("the IGVM file does not support SEV-SNP")?
-        .compatibility_mask;
+    let mask = snp_mask(&file)?;
 
     let mut directives = Vec::new();
     for (index, directive) in file.directives().iter().enumerate() {
@@ -80,6 +73,22 @@ pub fn measure(bytes: &[u8]) -> Result<Measurement> {
         digest: LaunchDigest(generate_snp_measurement(&[policy], &directives, mask)?),
         order_suits_qemu: order_suits_qemu(&directives),
     })
+}
+
+/// Checks that a file is sound, and that an SEV-SNP host can launch it.
+pub fn check(bytes: &[u8]) -> Result<()> {
+    snp_mask(&parse(bytes)?).map(drop)
+}
+
+fn snp_mask(file: &IgvmFile) -> Result<u32> {
+    let mut platforms = file
+        .platforms()
+        .iter()
+        .map(|IgvmPlatformHeader::SupportedPlatform(it)| it);
+    let snp = platforms.find(|it| it.platform_type == IgvmPlatformType::SEV_SNP);
+    Ok(snp
+        .context("the IGVM file does not support SEV-SNP")?
+        .compatibility_mask)
 }
 
 fn parse(bytes: &[u8]) -> Result<IgvmFile> {

@@ -6,6 +6,6 @@ mod digest;
 mod image;
 mod program;
 
-pub use digest::{LaunchDigest, Measurement, measure};
+pub use digest::{LaunchDigest, Measurement, check, measure};
 pub use image::{Image, Policy, Trusted};
 pub use program::Program;

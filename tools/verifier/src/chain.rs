@@ -76,39 +76,19 @@ impl Endorsement {
                 continue;
             };
             if report.is_signed_by(&key) {
-                return Self::check(report, leaf, certificates);
+                let (root, tcb, issuer) = check_certificate(report, leaf, certificates)?;
+                let (signing_key, leaf) = (report.signing_key(), leaf.clone());
+                return Ok(Self {
+                    root,
+                    tcb,
+                    signing_key,
+                    leaf,
+                    issuer,
+                });
             }
             failure = Error::ReportSignature(report.signing_key());
         }
         Err(failure)
-    }
-
-    fn check(report: &Report, leaf: &Certificate, others: &[Certificate]) -> Result<Self, Error> {
-        let signing_key = report.signing_key();
-        let (root, issuer) = find_root(leaf, others).ok_or_else(|| Error::UnknownRoot {
-            key: signing_key,
-            issuer: printable(leaf.tbs_certificate.issuer.to_string().as_bytes()),
-        })?;
-
-        // The key depends on the TCB version, so old firmware cannot sign as newer.
-        let certified = certified_tcb(leaf)?;
-        let reported = Tcb::decode(report.reported_tcb(), certified.fmc.is_some());
-        if reported != certified {
-            return Err(Error::TcbMismatch {
-                reported,
-                certified,
-            });
-        }
-        if signing_key == SigningKey::Vcek {
-            check_chip(report, leaf)?;
-        }
-        Ok(Self {
-            root,
-            tcb: certified,
-            signing_key,
-            leaf: leaf.clone(),
-            issuer,
-        })
     }
 
     /// Only the end of a certificate's life counts: AMD dates each from the moment it is fetched,
@@ -123,6 +103,33 @@ impl Endorsement {
         }
         Ok(())
     }
+}
+
+/// Checks that `leaf` chains to a root, and is for the platform that `report` claims to come from.
+/// Gives the root, the TCB version and the issuer. The report's signature is not looked at.
+pub fn check_certificate(
+    report: &Report,
+    leaf: &Certificate,
+    others: &[Certificate],
+) -> Result<(Root, Tcb, Certificate), Error> {
+    let (root, issuer) = find_root(leaf, others).ok_or_else(|| Error::UnknownRoot {
+        key: report.signing_key(),
+        issuer: printable(leaf.tbs_certificate.issuer.to_string().as_bytes()),
+    })?;
+
+    // The key depends on the TCB version, so old firmware cannot sign as newer.
+    let certified = certified_tcb(leaf)?;
+    let reported = Tcb::decode(report.reported_tcb(), certified.fmc.is_some());
+    if reported != certified {
+        return Err(Error::TcbMismatch {
+            reported,
+            certified,
+        });
+    }
+    if report.signing_key() == SigningKey::Vcek {
+        check_chip(report, leaf)?;
+    }
+    Ok((root, certified, issuer))
 }
 
 fn find_root(leaf: &Certificate, others: &[Certificate]) -> Option<(Root, Certificate)> {

@@ -15,7 +15,7 @@ mod text;
 mod transport;
 
 pub use certificates::{Certificate, read_certificate_table, read_certificates};
-pub use chain::{Endorsement, Root};
+pub use chain::{Endorsement, Root, check_certificate};
 pub use connection::{Connection, Target};
 pub use error::Error;
 pub use evidence::{Attested, Evidence, Expectations};

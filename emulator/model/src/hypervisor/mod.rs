@@ -220,7 +220,8 @@ impl Hypervisor {
 
     fn stop_level(&self, origin: Origin, stop: Stop) {
         let mut scheduler = self.scheduler();
-        let holding = self.hold && scheduler.can_hold(origin.level);
+        let on_request = matches!(stop, Stop::Terminated { .. });
+        let holding = self.hold && scheduler.can_hold(origin.level, on_request);
         let first = if holding { scheduler.hold() } else { scheduler.stop() };
         if !first {
             return;

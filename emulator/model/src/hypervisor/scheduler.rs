@@ -196,9 +196,11 @@ impl Scheduler {
         self.held && level >= ENCLAVE_LEVEL
     }
 
-    /// Whether the VM can go on without `level`.
-    pub fn can_hold(&self, level: u8) -> bool {
-        level >= ENCLAVE_LEVEL && self.has_services()
+    /// Whether the VM can go on after `level` has stopped. The services' first request to
+    /// terminate is taken as one to stop Linux.
+    pub fn can_hold(&self, level: u8, on_request: bool) -> bool {
+        let stops_linux = level == SERVICE_LEVEL && on_request && !self.held;
+        (level >= ENCLAVE_LEVEL || stops_linux) && self.has_services()
     }
 
     pub fn has_services(&self) -> bool {

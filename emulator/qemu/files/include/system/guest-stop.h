@@ -1,0 +1,16 @@
+/*
+ * Lets a confidential guest's host decide what a reset or power-off means
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef SYSTEM_GUEST_STOP_H
+#define SYSTEM_GUEST_STOP_H
+
+/*
+ * If set, this is called in the place of a reset, shutdown or suspend that
+ * the guest has caused.
+ */
+extern void (*qemu_guest_stop_handler)(bool reset);
+
+#endif

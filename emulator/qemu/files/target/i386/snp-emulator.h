@@ -1,0 +1,66 @@
+/*
+ * Emulated AMD SEV-SNP: the hooks that the rest of the x86 target calls
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef I386_SNP_EMULATOR_H
+#define I386_SNP_EMULATOR_H
+
+#include "cpu.h"
+#include "exec/mmu-access-type.h"
+
+#if defined(CONFIG_TCG) && defined(CONFIG_IGVM) && defined(TARGET_X86_64) && \
+    !defined(CONFIG_USER_ONLY)
+#define SNP_EMULATOR_BUILT
+extern bool snp_emulator_active;
+#define snp_emulated() snp_emulator_active
+#else
+#define snp_emulated() false
+#endif
+
+#define SNP_C_BIT (1ULL << 51)
+#define EXCP1D_VC 29
+
+/*
+ * In the place of an exception: the access must be given to the hypervisor.
+ * It goes with SVM_EXIT_NPF as its error code.
+ */
+#define SNP_EXCP_NESTED_FAULT (-2)
+
+typedef struct SnpFault {
+    int exception_index;
+    int error_code;
+} SnpFault;
+
+/* The bit that is no part of an address in CR3 and page-table entries. */
+static inline uint64_t snp_c_bit(void)
+{
+    return snp_emulated() ? SNP_C_BIT : 0;
+}
+
+/* Memory */
+hwaddr snp_walk_for_read(CPUX86State *env, vaddr addr, uintptr_t ra);
+void *snp_walk_table(CPUX86State *env, hwaddr addr, SnpFault *fault);
+bool snp_fill_tlb(CPUX86State *env, vaddr addr, hwaddr paddr, int prot,
+                  int page_size, MMUAccessType access_type, int mmu_idx,
+                  SnpFault *fault);
+G_NORETURN void snp_raise_fault(CPUX86State *env, SnpFault fault,
+                                uintptr_t retaddr);
+bool snp_translate_for_debug(CPUState *cs, vaddr addr,
+                             TranslateForDebugResult *result);
+bool snp_hides_state(void);
+
+/* Instructions */
+bool snp_may_intercept(uint32_t type);
+void snp_check_intercept(CPUX86State *env, uint32_t type, uintptr_t retaddr);
+bool snp_rdmsr(CPUX86State *env);
+bool snp_wrmsr(CPUX86State *env);
+
+/* Entry and exit */
+bool snp_has_work(CPUState *cs);
+bool snp_exec_halt(CPUState *cs);
+bool snp_exec_interrupt(CPUState *cs, int interrupt_request);
+void snp_triple_fault(CPUState *cs);
+
+#endif

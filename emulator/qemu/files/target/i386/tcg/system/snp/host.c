@@ -1,0 +1,146 @@
+/*
+ * Emulated AMD SEV-SNP: what the hypervisor needs of QEMU
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "cpu.h"
+#include "qemu/main-loop.h"
+#include "qemu/timer.h"
+#include "exec/cputlb.h"
+#include "system/address-spaces.h"
+#include "system/memory.h"
+#include "system/runstate.h"
+#include "tcg/helper-tcg.h"
+#include "internal.h"
+
+#define USER_MMU_INDEXES (1 << MMU_USER64_IDX | 1 << MMU_USER32_IDX)
+#define ALL_MMU_INDEXES ((1 << (MMU_NESTED_IDX + 1)) - 1)
+
+static QEMUTimer *tick_timer;
+
+static void host_read(uint64_t address, uint8_t *data, size_t size)
+{
+    address_space_read(&address_space_memory, address, MEMTXATTRS_UNSPECIFIED,
+                       data, size);
+}
+
+static void host_write(uint64_t address, const uint8_t *data, size_t size)
+{
+    address_space_write(&address_space_memory, address, MEMTXATTRS_UNSPECIFIED,
+                        data, size);
+}
+
+static void host_read_port(uint16_t port, uint8_t *data, size_t size)
+{
+    address_space_read(&address_space_io, port, MEMTXATTRS_UNSPECIFIED, data,
+                       size);
+}
+
+static void host_write_port(uint16_t port, const uint8_t *data, size_t size)
+{
+    address_space_write(&address_space_io, port, MEMTXATTRS_UNSPECIFIED, data,
+                        size);
+}
+
+/* The guest's registers are in its VMSA, so the CPU state is free for use. */
+static bool host_read_msr(size_t vcpu, uint32_t index, uint64_t *value)
+{
+    CPUX86State *env = cpu_env(qemu_get_cpu(vcpu));
+
+    env->regs[R_ECX] = index;
+    if (!x86_do_rdmsr(env)) {
+        return false;
+    }
+    *value = deposit64(env->regs[R_EAX], 32, 32, env->regs[R_EDX]);
+    return true;
+}
+
+static bool host_write_msr(size_t vcpu, uint32_t index, uint64_t value)
+{
+    CPUX86State *env = cpu_env(qemu_get_cpu(vcpu));
+
+    env->regs[R_ECX] = index;
+    env->regs[R_EAX] = (uint32_t)value;
+    env->regs[R_EDX] = value >> 32;
+    return x86_do_wrmsr(env);
+}
+
+static void host_read_cpuid(size_t vcpu, uint32_t leaf, uint32_t subleaf,
+                            uint32_t *regs)
+{
+    cpu_x86_cpuid(cpu_env(qemu_get_cpu(vcpu)), leaf, subleaf, &regs[0],
+                  &regs[1], &regs[2], &regs[3]);
+}
+
+static void flush_work(CPUState *cs, run_on_cpu_data data)
+{
+    tlb_flush(cs);
+}
+
+static void host_flush(bool one_page, uint64_t address, bool globals)
+{
+    /* TCG does not record the global bit, so any kernel entry may have it. */
+    MMUIdxMap indexes = globals ? ALL_MMU_INDEXES : USER_MMU_INDEXES;
+    CPUState *cs = current_cpu;
+
+    if (!cs) {
+        CPU_FOREACH(cs) {
+            run_on_cpu(cs, flush_work, RUN_ON_CPU_NULL);
+        }
+    } else if (one_page) {
+        tlb_flush_page_by_mmuidx(cs, address, indexes);
+        tlb_flush_page_by_mmuidx_all_cpus_synced(cs, address, indexes);
+    } else {
+        tlb_flush_by_mmuidx(cs, indexes);
+        tlb_flush_by_mmuidx_all_cpus_synced(cs, indexes);
+    }
+}
+
+static void kick_work(CPUState *cs, run_on_cpu_data data)
+{
+    if (!cs->halted) {
+        snp_request_exit(cs, SNP_EXIT_KICKED);
+    }
+}
+
+static void host_kick(size_t vcpu)
+{
+    /* Without the lock, a vCPU that is falling asleep would miss this. */
+    BQL_LOCK_GUARD();
+    async_run_on_cpu(qemu_get_cpu(vcpu), kick_work, RUN_ON_CPU_NULL);
+}
+
+static void tick(void *opaque)
+{
+    snp_model_tick();
+    timer_mod(tick_timer, qemu_clock_get_us(QEMU_CLOCK_VIRTUAL) + 1000);
+}
+
+static void host_start_ticking(void)
+{
+    tick_timer = timer_new_us(QEMU_CLOCK_VIRTUAL, tick, NULL);
+    timer_mod(tick_timer, 0);
+}
+
+static void host_stop(uint8_t status)
+{
+    /* As the host's request, or it would come back to the model. */
+    qemu_system_shutdown_request_with_code(SHUTDOWN_CAUSE_HOST_QMP_QUIT,
+                                           status);
+}
+
+const SnpHost snp_host = {
+    .read = host_read,
+    .write = host_write,
+    .read_port = host_read_port,
+    .write_port = host_write_port,
+    .read_msr = host_read_msr,
+    .write_msr = host_write_msr,
+    .cpuid = host_read_cpuid,
+    .flush = host_flush,
+    .kick = host_kick,
+    .start_ticking = host_start_ticking,
+    .stop = host_stop,
+};

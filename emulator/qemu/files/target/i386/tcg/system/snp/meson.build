@@ -1,0 +1,9 @@
+# libigvm's pkg-config file also brings the model, which is in the same library.
+i386_system_ss.add(when: ['CONFIG_TCG', 'TARGET_X86_64', igvm], if_true: files(
+  'host.c',
+  'insn.c',
+  'memory.c',
+  'object.c',
+  'vcpu.c',
+  'vmsa.c',
+) + files('../../../confidential-guest.c'))

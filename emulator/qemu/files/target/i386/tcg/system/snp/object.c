@@ -1,0 +1,355 @@
+/*
+ * Emulated AMD SEV-SNP: the sev-snp-emulator object
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/error-report.h"
+#include "qemu/memalign.h"
+#include "qemu/timer.h"
+#include "hw/i386/x86.h"
+#include "qapi/error.h"
+#include "qom/object_interfaces.h"
+#include "system/guest-stop.h"
+#include "system/igvm.h"
+#include "system/runstate.h"
+#include "system/system.h"
+#include "system/tcg.h"
+#include "confidential-guest.h"
+#include "internal.h"
+
+#define TYPE_SNP_EMULATOR "sev-snp-emulator"
+OBJECT_DECLARE_SIMPLE_TYPE(SnpEmulator, SNP_EMULATOR)
+
+#define STATS_PERIOD_MS 250
+
+struct SnpEmulator {
+    X86ConfidentialGuest parent_obj;
+
+    char *events;
+    char *stats;
+    char *chip;
+    bool debug;
+    bool hold;
+    uint64_t withhold_features;
+    /* Of ConfidentialGuestMemoryMapEntry.  NULL for the true map. */
+    GArray *memory_map;
+
+    bool launched;
+    bool started;
+    QEMUTimer *stats_timer;
+    Notifier machine_done;
+    Notifier exit;
+};
+
+OBJECT_DEFINE_SIMPLE_TYPE_WITH_INTERFACES(SnpEmulator, snp_emulator,
+                                          SNP_EMULATOR, X86_CONFIDENTIAL_GUEST,
+                                          { TYPE_USER_CREATABLE }, { NULL })
+
+bool snp_emulator_active;
+
+/* The model and the IGVM loader's callbacks have room for only one. */
+static SnpEmulator *snp;
+
+/* Turns the result of a call to the model into 0 or -1. */
+static int check(const char *message, Error **errp)
+{
+    if (message) {
+        error_setg(errp, TYPE_SNP_EMULATOR ": %s", message);
+        return -1;
+    }
+    return 0;
+}
+
+bool snp_hides_state(void)
+{
+    return !snp->debug;
+}
+
+static bool check_support(ConfidentialGuestPlatformType platform,
+                          uint16_t platform_version, uint8_t highest_vtl,
+                          uint64_t shared_gpa_boundary)
+{
+    return platform == CGS_PLATFORM_SEV_SNP && !shared_gpa_boundary;
+}
+
+static int set_guest_state(hwaddr gpa, uint8_t *data, uint64_t size,
+                           ConfidentialGuestPageType type, uint16_t cpu_index,
+                           Error **errp)
+{
+    SnpPageType page_type;
+
+    if (snp->launched) {
+        return check("an SEV-SNP guest cannot be reset", errp);
+    }
+    switch (type) {
+    case CGS_PAGE_TYPE_VMSA:
+        return check(snp_model_launch_vmsa(gpa, cpu_index, data, size), errp);
+    case CGS_PAGE_TYPE_REQUIRED_MEMORY:
+        return check(snp_model_add_memory(gpa, size), errp);
+    case CGS_PAGE_TYPE_NORMAL:
+    case CGS_PAGE_TYPE_ZERO:
+        /* sev.c measures empty pages as normal ones too. */
+        page_type = SNP_PAGE_TYPE_NORMAL;
+        break;
+    case CGS_PAGE_TYPE_UNMEASURED:
+        page_type = SNP_PAGE_TYPE_UNMEASURED;
+        break;
+    case CGS_PAGE_TYPE_SECRETS:
+        page_type = SNP_PAGE_TYPE_SECRETS;
+        break;
+    case CGS_PAGE_TYPE_CPUID:
+        page_type = SNP_PAGE_TYPE_CPUID;
+        break;
+    default:
+        g_assert_not_reached();
+    }
+    return check(snp_model_launch_pages(gpa, page_type, data, size), errp);
+}
+
+/* The IGVM loader calls this last. */
+static int set_guest_policy(ConfidentialGuestPolicyType type, uint64_t policy,
+                            void *id_block, uint32_t id_block_size,
+                            void *id_auth, uint32_t id_auth_size, Error **errp)
+{
+    if (id_block_size) {
+        return check("ID blocks are not emulated", errp);
+    }
+    snp->launched = true;
+    return check(snp_model_finish_launch(policy), errp);
+}
+
+static int get_mem_map_entry(int index, ConfidentialGuestMemoryMapEntry *entry,
+                             Error **errp)
+{
+    if (!snp->memory_map) {
+        return qigvm_x86_get_mem_map_entry(index, entry, errp);
+    }
+    if (index >= snp->memory_map->len) {
+        return 1;
+    }
+    *entry = g_array_index(snp->memory_map, ConfidentialGuestMemoryMapEntry,
+                           index);
+    return 0;
+}
+
+static void write_stats(void *opaque)
+{
+    const char *message = snp_model_write_stats(snp->stats);
+
+    if (message) {
+        warn_report_once("%s", message);
+    }
+    timer_mod(snp->stats_timer,
+              qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + STATS_PERIOD_MS);
+}
+
+static void write_last_stats(Notifier *notifier, void *data)
+{
+    write_stats(NULL);
+}
+
+static void guest_stop(bool reset)
+{
+    snp_model_guest_stop(current_cpu ? current_cpu->cpu_index : -1, reset);
+}
+
+/* The reset has made the first vCPU runnable, but only a VMSA may run. */
+static void state_changed(void *opaque, bool running, RunState state)
+{
+    CPUState *cs;
+
+    if (!running || snp->started) {
+        return;
+    }
+    if (!snp->launched) {
+        error_report(TYPE_SNP_EMULATOR " needs an IGVM file for SEV-SNP");
+        exit(1);
+    }
+    snp->started = true;
+    CPU_FOREACH(cs) {
+        cs->halted = 1;
+    }
+}
+
+static void check_machine(MachineState *ms, Error **errp)
+{
+    CPUState *cs;
+
+    if (ms->cgs != CONFIDENTIAL_GUEST_SUPPORT(snp) || !tcg_enabled()) {
+        check("must be the confidential-guest-support of a TCG machine", errp);
+        return;
+    }
+    if (x86_machine_is_smm_enabled(X86_MACHINE(ms))) {
+        check("needs smm=off", errp);
+        return;
+    }
+    CPU_FOREACH(cs) {
+        if (X86_CPU(cs)->apic_id != cs->cpu_index ||
+            ms->smp.cpus != ms->smp.max_cpus) {
+            check("needs a fixed set of vCPUs with consecutive APIC IDs", errp);
+            return;
+        }
+        if (cpu_has_svm(cpu_env(cs))) {
+            check("needs a CPU model with svm=off", errp);
+            return;
+        }
+    }
+}
+
+static void machine_done(Notifier *notifier, void *data)
+{
+    X86MachineState *x86ms = X86_MACHINE(current_machine);
+    uint64_t high = x86ms->above_4g_mem_start;
+    uint64_t high_size = x86ms->above_4g_mem_size;
+    SnpConfig config = {
+        .vcpus = current_machine->smp.cpus,
+        .private_size = snp_model_private_size(high + high_size),
+        .chip = snp->chip ?: "a",
+        .events = snp->events,
+        .withheld_features = snp->withhold_features,
+        .hold = snp->hold,
+    };
+    SnpVcpu *vcpus;
+
+    check_machine(current_machine, &error_fatal);
+    snp_memory_init(OBJECT(snp), config.private_size);
+    config.private_memory = snp_private_memory;
+    check(snp_model_create(&config, &snp_host), &error_fatal);
+    check(snp_model_add_memory(0, x86ms->below_4g_mem_size), &error_fatal);
+    check(snp_model_add_memory(high, high_size), &error_fatal);
+
+    vcpus = qemu_memalign(__alignof__(SnpVcpu), config.vcpus * sizeof(*vcpus));
+    snp_vcpus = memset(vcpus, 0, config.vcpus * sizeof(*vcpus));
+    qemu_guest_stop_handler = guest_stop;
+    qemu_add_vm_change_state_handler(state_changed, NULL);
+
+    if (snp->stats) {
+        check(snp_model_write_stats(snp->stats), &error_fatal);
+        snp->stats_timer = timer_new_ms(QEMU_CLOCK_REALTIME, write_stats, NULL);
+        timer_mod(snp->stats_timer, 0);
+        snp->exit.notify = write_last_stats;
+        qemu_add_exit_notifier(&snp->exit);
+    }
+}
+
+static void complete(UserCreatable *uc, Error **errp)
+{
+    if (snp_emulator_active || phase_check(PHASE_MACHINE_INITIALIZED)) {
+        check("must be given once, on the command line", errp);
+        return;
+    }
+    /* The exit notifier outlives the objects of the command line. */
+    object_ref(uc);
+    snp_emulator_active = true;
+    CONFIDENTIAL_GUEST_SUPPORT(uc)->ready = true;
+    snp->machine_done.notify = machine_done;
+    qemu_add_machine_init_done_notifier(&snp->machine_done);
+}
+
+static bool prepare_delete(UserCreatable *uc, Error **errp)
+{
+    check("cannot be deleted", errp);
+    return false;
+}
+
+static bool configurable(Error **errp)
+{
+    if (snp_emulator_active) {
+        check("is already configured", errp);
+    }
+    return !snp_emulator_active;
+}
+
+#define DEFINE_STRING_SETTER(name)                                         \
+    static void set_##name(Object *obj, const char *value, Error **errp)   \
+    {                                                                      \
+        if (configurable(errp)) {                                     \
+            g_free(snp->name);                                             \
+            snp->name = g_strdup(value);                                   \
+        }                                                                  \
+    }
+DEFINE_STRING_SETTER(events)
+DEFINE_STRING_SETTER(stats)
+DEFINE_STRING_SETTER(chip)
+
+static void set_debug(Object *obj, bool value, Error **errp)
+{
+    if (configurable(errp)) {
+        snp->debug = value;
+    }
+}
+
+static void set_hold(Object *obj, bool value, Error **errp)
+{
+    if (configurable(errp)) {
+        snp->hold = value;
+    }
+}
+
+static void add_to_memory_map(uint64_t address, uint64_t size)
+{
+    ConfidentialGuestMemoryMapEntry entry = { address, size, CGS_MEM_RAM };
+
+    g_array_append_val(snp->memory_map, entry);
+}
+
+static void set_memory_map(Object *obj, const char *value, Error **errp)
+{
+    if (configurable(errp)) {
+        snp->memory_map = g_array_new(false, false,
+                                      sizeof(ConfidentialGuestMemoryMapEntry));
+        check(snp_model_parse_memory_map(value, add_to_memory_map), errp);
+    }
+}
+
+static void set_rescue(Object *obj, bool value, Error **errp)
+{
+    if (value) {
+        check(snp->started ? snp_model_rescue() : "has not started", errp);
+    }
+}
+
+static void set_meddle(Object *obj, const char *value, Error **errp)
+{
+    check(snp->started ? snp_model_meddle(value) : "has not started", errp);
+}
+
+static void snp_emulator_class_init(ObjectClass *oc, const void *data)
+{
+    ConfidentialGuestSupportClass *cgsc = CONFIDENTIAL_GUEST_SUPPORT_CLASS(oc);
+    UserCreatableClass *ucc = USER_CREATABLE_CLASS(oc);
+
+    ucc->complete = complete;
+    ucc->prepare_delete = prepare_delete;
+    cgsc->check_support = check_support;
+    cgsc->set_guest_state = set_guest_state;
+    cgsc->set_guest_policy = set_guest_policy;
+    cgsc->get_mem_map_entry = get_mem_map_entry;
+
+    object_class_property_add_str(oc, "events", NULL, set_events);
+    object_class_property_add_str(oc, "stats", NULL, set_stats);
+    object_class_property_add_str(oc, "chip", NULL, set_chip);
+    object_class_property_add_bool(oc, "debug", NULL, set_debug);
+    object_class_property_add_bool(oc, "hold", NULL, set_hold);
+    object_class_property_add_str(oc, "memory-map", NULL, set_memory_map);
+    object_class_property_add_bool(oc, "rescue", NULL, set_rescue);
+    object_class_property_add_str(oc, "meddle", NULL, set_meddle);
+}
+
+static void snp_emulator_init(Object *obj)
+{
+    SnpEmulator *self = SNP_EMULATOR(obj);
+
+    if (!snp_emulator_active) {
+        snp = self;
+    }
+    object_property_add_uint64_ptr(obj, "withhold-features",
+                                   &self->withhold_features,
+                                   OBJ_PROP_FLAG_READWRITE);
+}
+
+static void snp_emulator_finalize(Object *obj)
+{
+}

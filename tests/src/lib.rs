@@ -3,6 +3,7 @@
 //! [`Project::run`] boots a VM for one command, and a [`Vm`] stays up for many. Every VM has a time
 //! limit and dies with its test, and at most two tests use VMs at once.
 
+mod hostile;
 mod outcome;
 mod project;
 mod slot;
@@ -16,6 +17,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use hostile::Hostile;
 pub use outcome::{Outcome, Running};
 pub use project::{Project, Stats};
 pub use vm::{SharedVm, Vm};

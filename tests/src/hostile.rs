@@ -1,0 +1,78 @@
+//! Acting as a fallen kernel, through the module in tests/hostile-module.
+
+use std::fs;
+use std::ops::Range;
+
+use crate::{Outcome, Vm, checkout};
+
+pub struct Hostile<'a> {
+    pub vm: &'a Vm,
+    /// 4 MiB of Linux's own RAM, aligned. Tests that share a VM use different parts of it.
+    pub own: u64,
+}
+
+fn command_line(command: &str, numbers: &[u64]) -> String {
+    let numbers: String = numbers.iter().map(|it| format!(" {it:x}")).collect();
+    format!("echo {command}{numbers} > /proc/hostile && cat /proc/hostile")
+}
+
+fn hex(text: &str) -> u64 {
+    u64::from_str_radix(text.trim_start_matches("0x"), 16).unwrap()
+}
+
+impl<'a> Hostile<'a> {
+    pub fn load(vm: &'a Vm) -> Self {
+        let module = checkout().join("target/veil-test/hostile.ko");
+        fs::copy(module, vm.project().share().join("hostile.ko")).unwrap();
+        vm.sh("[ -e /proc/hostile ] || insmod /mnt/share/hostile.ko")
+            .success();
+        let own = Self { vm, own: 0 }.ask("own", &[])[0];
+        Self { vm, own }
+    }
+
+    /// Runs on CPU 0, so that a test can tell the caller's vCPU from the others.
+    #[track_caller]
+    pub fn ask(&self, command: &str, numbers: &[u64]) -> Vec<u64> {
+        let script = format!("taskset 1 sh -c '{}'", command_line(command, numbers));
+        let answer = self.vm.sh(&script).success();
+        answer.split_whitespace().map(hex).collect()
+    }
+
+    /// For an attempt that must stop the VM. Gives the outcome of `veilctl run`.
+    pub fn die_trying(&self, command: &str, numbers: &[u64]) -> Outcome {
+        self.vm.start(&command_line(command, numbers));
+        self.vm.wait()
+    }
+
+    pub fn read(&self, address: u64) -> u64 {
+        self.ask("read", &[address])[0]
+    }
+
+    pub fn write(&self, address: u64, words: &[u64]) {
+        let addresses = (address..).step_by(8);
+        let lines = addresses.zip(words);
+        let lines = lines.map(|(address, &word)| command_line("write", &[address, word]));
+        self.vm.sh(&Vec::from_iter(lines).join(" && ")).success();
+    }
+
+    /// Gives the result of an SVSM call with these values of RCX, RDX and R8.
+    #[track_caller]
+    pub fn svsm(&self, protocol: u32, call: u32, arguments: &[u64]) -> u64 {
+        let rax = u64::from(protocol) << 32 | u64::from(call);
+        self.ask("svsm", &[&[rax], arguments].concat())[0]
+    }
+
+    pub fn symbol(&self, name: &str) -> u64 {
+        let line = self.vm.sh(&format!("grep -m1 ' {name}$' /proc/kallsyms"));
+        hex(line.success().split(' ').next().unwrap())
+    }
+
+    /// The RAM of the service host and its services.
+    pub fn service_memory(&self) -> Range<u64> {
+        let status = self.vm.sh("veil status --json").success();
+        let status: serde_json::Value = serde_json::from_str(&status).unwrap();
+        let range = status["services"]["host"]["memory"].as_str().unwrap();
+        let (start, end) = range.split_once("..").unwrap();
+        hex(start)..hex(end)
+    }
+}

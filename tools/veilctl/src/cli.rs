@@ -1,0 +1,117 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::{io, iter};
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
+
+use crate::commands::{self, attest, build, call, init, key, measure, run};
+use crate::config::Override;
+use crate::project::ProjectOptions;
+use crate::target::{TargetOptions, Vm};
+
+/// Builds, boots and verifies Veil VMs
+#[derive(Parser)]
+#[command(name = "veilctl", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    #[command(flatten)]
+    project: ProjectOptions,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a project: veil.toml and keys. Files that exist are kept
+    Init {
+        /// By default the current folder
+        #[arg(value_name = "DIR")]
+        folder: Option<PathBuf>,
+    },
+    /// Write veil.igvm from veil.toml, and print its launch digest
+    Build(build::Options),
+    /// Print the launch digest of an SEV-SNP IGVM file
+    Measure(measure::Options),
+    /// Boot the project's VM, and run a command or a shell in it
+    Run(run::Options),
+    /// Verify a running VM, and print its state
+    Attest(attest::Options),
+    /// Call a service as the owner: standard input is the request, standard output the reply
+    Call(call::Options),
+    /// Fetch, follow and verify the protected audit log
+    Log {
+        #[command(subcommand)]
+        command: veil_log_owner::Command,
+
+        #[command(flatten)]
+        target: TargetOptions,
+    },
+    /// Make keys for readers of the log
+    #[command(subcommand)]
+    Key(key::Command),
+}
+
+/// Of a global option clap keeps only the values at the deepest level, so each level gets its own.
+fn with_set_option(command: clap::Command) -> clap::Command {
+    let set = Arg::new("set")
+        .long("set")
+        .value_name("KEY=VALUE")
+        .action(ArgAction::Append)
+        .value_parser(value_parser!(Override))
+        .help_heading("Project")
+        .help("Override a key of veil.toml, such as log.mode=polled; may be repeated");
+    command.arg(set).mut_subcommands(with_set_option)
+}
+
+impl Cli {
+    /// Ends the process if its arguments are wrong, or ask for help.
+    pub fn from_arguments() -> Self {
+        let matches = with_set_option(Self::command()).get_matches();
+        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        let levels = iter::successors(Some(&matches), |level| Some(level.subcommand()?.1));
+        let overrides = levels.filter_map(|level| level.get_many("set")).flatten();
+        cli.project.overrides = overrides.cloned().collect();
+        cli
+    }
+
+    pub fn run(self) -> ExitCode {
+        self.dispatch().unwrap_or_else(|error| {
+            // Whoever reads our output has had enough, as `head` does.
+            let cause = error.downcast_ref::<io::Error>();
+            if cause.is_none_or(|cause| cause.kind() != io::ErrorKind::BrokenPipe) {
+                commands::say(format_args!("{error:#}"));
+            }
+            ExitCode::FAILURE
+        })
+    }
+
+    fn dispatch(self) -> Result<ExitCode> {
+        let project = &self.project;
+        match self.command {
+            Command::Init { folder } => init::run(project, folder)?,
+            Command::Build(options) => build::run(project, &options)?,
+            Command::Measure(options) => measure::run(project, &options)?,
+            Command::Attest(options) => attest::run(project, &options)?,
+            Command::Call(options) => call::run(project, &options)?,
+            Command::Key(command) => key::run(&command)?,
+            Command::Run(options) => return run::run(project, &options).map(ExitCode::from),
+            Command::Log { command, target } => {
+                return veil_log_owner::run(command, &Vm::new(project, &target)?);
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_options_clash() {
+        with_set_option(Cli::command()).debug_assert();
+    }
+}

@@ -1,0 +1,122 @@
+use anyhow::Result;
+use serde_json::json;
+use veil_abi::call::Role;
+use veil_verifier::{Attested, Target};
+
+use super::{print, say};
+use crate::project::ProjectOptions;
+use crate::status::Status;
+use crate::target::{Patience, TargetOptions, Vm};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    patience: Patience,
+
+    #[command(flatten)]
+    target: TargetOptions,
+}
+
+pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
+    let mut connection = Vm::new(project, &options.target)?.connect(options.patience.timeout())?;
+    let status = Status::fetch(&mut connection)?;
+    let role = match connection.role() {
+        Role::Owner => "owner",
+        Role::Reader => "reader",
+    };
+    let attested = connection.attested();
+    let warnings = warnings(attested, &status);
+    if options.json {
+        print_json(attested, role, &status, &warnings)?;
+    } else {
+        print_text(attested, role, &status)?;
+    }
+    for warning in warnings {
+        say(format_args!("warning: {warning}"));
+    }
+    Ok(())
+}
+
+fn has_host_access(status: &Status) -> bool {
+    status.get("host", "access") != Some("false")
+}
+
+fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
+    let warnings = [
+        (
+            attested.is_emulated(),
+            "this is the emulator, which protects nothing from its host",
+        ),
+        (
+            attested.report().allows_debug(),
+            "the debug policy lets the host read and change all memory",
+        ),
+        (
+            has_host_access(status),
+            "guest.host_access is on, so the host can run commands as root in Linux",
+        ),
+    ];
+    warnings
+        .into_iter()
+        .filter_map(|(applies, text)| applies.then_some(text))
+        .collect()
+}
+
+fn print_text(attested: &Attested, role: &str, status: &Status) -> Result<()> {
+    let (report, endorsement) = (attested.report(), attested.endorsement());
+    let root = endorsement.root.name();
+    let facts = [
+        (
+            "verified",
+            format!(
+                "VMPL{}, signed by a {} under the {root} root",
+                report.vmpl(),
+                endorsement.signing_key
+            ),
+        ),
+        ("digest", hex::encode(attested.digest())),
+        ("TCB", endorsement.tcb.to_string()),
+        ("policy", format!("{:#x}", report.policy())),
+        ("epoch", hex::encode(attested.epoch())),
+        ("role", role.into()),
+    ];
+    for (name, value) in facts {
+        print(format_args!("{name:<9} {value}"))?;
+    }
+    for (service, values) in &status.0 {
+        let state = status.get(service, "state").unwrap_or_default();
+        print(format_args!("service   {service}: {state}"))?;
+        for (key, value) in values
+            .iter()
+            .filter(|(key, _)| !matches!(key.as_str(), "id" | "state"))
+        {
+            print(format_args!("            {service}.{key} = {value}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn print_json(attested: &Attested, role: &str, status: &Status, warnings: &[&str]) -> Result<()> {
+    let (report, endorsement) = (attested.report(), attested.endorsement());
+    print(json!({
+        "digest": hex::encode(attested.digest()),
+        "epoch": hex::encode(attested.epoch()),
+        "root": endorsement.root.name(),
+        "emulated": attested.is_emulated(),
+        "signing_key": endorsement.signing_key.to_string(),
+        "chip_id": hex::encode(report.chip_id()),
+        "tcb": endorsement.tcb,
+        "report_version": report.version(),
+        "vmpl": report.vmpl(),
+        "policy": report.policy(),
+        "debug": report.allows_debug(),
+        "role": role,
+        "host_access": has_host_access(status),
+        "services": status.0,
+        "warnings": warnings,
+    }))
+}

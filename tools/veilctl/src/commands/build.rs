@@ -1,0 +1,100 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::{print, say};
+use crate::image::{self, Monitor};
+use crate::linux::{Linux, LinuxOptions};
+use crate::project::{IMAGE_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, Project, ProjectOptions};
+use crate::{files, keys};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Write the image here, and not to the project's veil.igvm
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Print JSON, with everything that the digest depends on
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    image: ImageOptions,
+}
+
+#[derive(clap::Args)]
+pub struct ImageOptions {
+    #[command(flatten)]
+    pub linux: LinuxOptions,
+
+    /// Make Linux a plain SNP guest at VMPL0, with no monitor or services
+    #[arg(long)]
+    pub no_monitor: bool,
+}
+
+impl ImageOptions {
+    pub fn monitor(&self) -> Monitor {
+        if self.no_monitor {
+            Monitor::Absent
+        } else {
+            Monitor::Present
+        }
+    }
+}
+
+pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
+    let project = Project::open(project)?;
+    check_owner_key(&project)?;
+    let linux = Linux::load(&project, &options.image.linux)?;
+    let built = image::build(&project, &linux, options.image.monitor())?;
+    let output = options
+        .output
+        .clone()
+        .unwrap_or_else(|| project.path(IMAGE_FILE));
+
+    // With guest.run added, the measured initrd exists nowhere else, and a host will need it.
+    let mut initrd = linux.initrd.source;
+    if !project.config.guest.run.is_empty() {
+        let combined = output.with_extension("initrd");
+        ensure!(
+            combined != output && combined.canonicalize().ok() != initrd.canonicalize().ok(),
+            "{} is where the initrd with guest.run goes: name the image with --output",
+            combined.display()
+        );
+        files::replace(&combined, &linux.initrd.bytes)?;
+        say(format_args!("wrote {}", combined.display()));
+        initrd = combined;
+    }
+    files::replace(&output, &built.igvm)?;
+    say(format_args!("wrote {}", output.display()));
+
+    let digest = built.digest()?;
+    if options.json {
+        return print(json!({
+            "digest": digest.to_string(),
+            "image": output.to_string_lossy(),
+            "kernel": linux.kernel.source.to_string_lossy(),
+            "initrd": initrd.to_string_lossy(),
+            "inputs": built.inputs,
+        }));
+    }
+    print(digest)
+}
+
+/// An owner who replaced only one half of the key would start a VM that locks them out.
+pub fn check_owner_key(project: &Project) -> Result<()> {
+    let [private, public] = [OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE].map(|name| project.path(name));
+    if project.config.keys.owner != Path::new(OWNER_PUBLIC_KEY_FILE) || !private.exists() {
+        return Ok(());
+    }
+    let key = keys::read_private(&private)?.public_key();
+    ensure!(
+        public.exists() && key == keys::read_public(&public)?,
+        "{1} does not hold the public half of {0}; to make that key the owner's, run \
+         `veilctl key public {0} > {1}`",
+        private.display(),
+        public.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,83 @@
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use p384::SecretKey;
+
+use super::say;
+use crate::project::{CONFIG_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, ProjectOptions};
+use crate::{config, files, keys, module_certificate};
+
+const IGNORED: &str = "/keys/*.key\n/veil.igvm\n/veil.initrd\n";
+
+/// Makes only what is missing, so a second run finishes one that was interrupted.
+pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
+    let base = options.directory.clone().unwrap_or_default();
+    let folder = base.join(folder.unwrap_or_else(|| ".".into()));
+    fs::create_dir_all(&folder)
+        .and_then(|()| {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(folder.join("keys"))
+        })
+        .with_context(|| format!("cannot make a project in {}", folder.display()))?;
+
+    make_pair(
+        &folder.join(OWNER_KEY_FILE),
+        &folder.join(OWNER_PUBLIC_KEY_FILE),
+        |key| keys::to_pem(&key.public_key()),
+    )?;
+    make_pair(
+        &folder.join("keys/module.key"),
+        &folder.join("keys/module.crt"),
+        module_certificate::issue,
+    )?;
+    for (name, text) in [(".gitignore", IGNORED), (CONFIG_FILE, config::TEMPLATE)] {
+        make(&folder.join(name), |path| {
+            files::create(path, text.as_bytes(), files::PUBLIC)
+        })?;
+    }
+    if !options.overrides.is_empty() {
+        say("warning: --set is not saved; edit veil.toml to keep a value");
+    }
+    Ok(())
+}
+
+fn make_pair(
+    private: &Path,
+    public: &Path,
+    publish: fn(&SecretKey) -> Result<String>,
+) -> Result<()> {
+    if exists(public) && !exists(private) {
+        say(format_args!(
+            "kept {}, and made no new key for it",
+            public.display()
+        ));
+        return Ok(());
+    }
+    make(private, |path| keys::create_private(path).map(drop))?;
+    make(public, |path| {
+        let text = publish(&keys::read_private(private)?)?;
+        files::create(path, text.as_bytes(), files::PUBLIC)
+    })
+}
+
+fn make(path: &Path, create: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if exists(path) {
+        say(format_args!(
+            "kept {}, which already exists",
+            path.display()
+        ));
+    } else {
+        create(path)?;
+        say(format_args!("wrote {}", path.display()));
+    }
+    Ok(())
+}
+
+/// A link counts even if it leads nowhere now: its key may be on a drive that is not mounted.
+fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}

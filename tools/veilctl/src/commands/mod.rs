@@ -1,0 +1,24 @@
+//! One module for each command.
+
+pub mod attest;
+pub mod build;
+pub mod call;
+pub mod init;
+pub mod key;
+pub mod measure;
+pub mod run;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+
+/// Writes a line of a command's result.
+fn print(line: impl Display) -> Result<()> {
+    writeln!(io::stdout(), "{line}").context("cannot write the result")
+}
+
+/// Writes progress, a warning or an error. If nobody listens, the command goes on.
+pub fn say(message: impl Display) {
+    let _ = writeln!(io::stderr(), "veilctl: {message}");
+}

@@ -1,0 +1,93 @@
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::process;
+
+use anyhow::{Context, Result};
+use veil_launcher::{Boot, HostAccess, RunOptions};
+
+use super::build::{ImageOptions, check_owner_key};
+use super::say;
+use crate::linux::Linux;
+use crate::project::{IMAGE_FILE, Project, ProjectOptions, installed};
+use crate::{files, image};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    launch: RunOptions,
+
+    #[command(flatten)]
+    image: ImageOptions,
+
+    /// Boot this SEV-SNP image, and not the project's
+    #[arg(long, value_name = "FILE", conflicts_with = "no_monitor")]
+    igvm: Option<PathBuf>,
+}
+
+pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
+    let project = Project::open_or_default(project_options)?;
+    if options.igvm.is_none() {
+        project.require()?;
+        check_owner_key(&project)?;
+    }
+    let linux = Linux::load(&project, &options.image.linux)?;
+    let igvm = match &options.igvm {
+        Some(path) => {
+            let igvm = files::read(path)?;
+            veil_igvm::check(&igvm).with_context(|| path.display().to_string())?;
+            igvm
+        }
+        None => image::build(&project, &linux, options.image.monitor())?.igvm,
+    };
+    if project_options.overrides.is_empty()
+        && options.boots_the_project_as_it_is()
+        && let Err(error) = files::replace(&project.path(IMAGE_FILE), &igvm)
+    {
+        say(format_args!("warning: {error:#}"));
+    }
+
+    let host_access = match (&options.igvm, project.config.guest.host_access) {
+        (None, false) => HostAccess::Off,
+        (None, true) if linux.is_default => HostAccess::On,
+        _ => HostAccess::Unknown,
+    };
+    let igvm = Snapshot::new(igvm)?;
+    let kernel = Snapshot::new(linux.kernel.bytes)?;
+    let initrd = Some(linux.initrd.bytes).filter(|bytes| !bytes.is_empty());
+    let initrd = initrd.map(Snapshot::new).transpose()?;
+    let boot = Boot {
+        emulator: installed("libexec/veil/qemu-system-x86_64")?,
+        igvm: igvm.path(),
+        kernel: Some(kernel.path()),
+        initrd: initrd.as_ref().map(Snapshot::path),
+        host_access,
+    };
+    veil_launcher::run(&options.launch, &boot)
+}
+
+impl Options {
+    fn boots_the_project_as_it_is(&self) -> bool {
+        let linux = &self.image.linux;
+        !self.image.no_monitor
+            && [&self.igvm, &linux.kernel, &linux.initrd]
+                .iter()
+                .all(|it| it.is_none())
+    }
+}
+
+/// The very bytes that were measured, in a file with no name: no other run or build can change
+/// it, and it is gone however this process ends.
+struct Snapshot(File);
+
+impl Snapshot {
+    fn new(bytes: Vec<u8>) -> Result<Self> {
+        let file = tempfile::tempfile().and_then(|mut file| file.write_all(&bytes).map(|()| file));
+        Ok(Self(file.context("cannot write a temporary file")?))
+    }
+
+    fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd()).into()
+    }
+}

@@ -1,0 +1,162 @@
+//! veil.toml.
+
+mod log;
+mod overrides;
+mod values;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use serde::Deserialize;
+use veil_verifier::{Tcb, printable};
+
+pub use self::log::{Log, Mode};
+pub use self::overrides::Override;
+use self::values::{CommandLine, Readers, Settings, Size, Version};
+use crate::files;
+use crate::project::OWNER_PUBLIC_KEY_FILE;
+
+/// What `veilctl init` writes.
+pub const TEMPLATE: &str = include_str!("template.toml");
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    version: Version,
+    #[serde(default)]
+    pub guest: Guest,
+    #[serde(default)]
+    pub keys: Keys,
+    #[serde(default)]
+    pub policy: Policy,
+    #[serde(default)]
+    pub log: Log,
+    #[serde(default)]
+    pub firmware: Firmware,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Guest {
+    pub host_access: bool,
+    pub run: String,
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    pub command_line: CommandLine,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Keys {
+    pub owner: PathBuf,
+    pub readers: Readers,
+}
+
+impl Default for Keys {
+    fn default() -> Self {
+        Self {
+            owner: OWNER_PUBLIC_KEY_FILE.into(),
+            readers: Readers::default(),
+        }
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Policy {
+    pub debug: bool,
+    pub min_tcb: Tcb,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Firmware {
+    pub services: Option<PathBuf>,
+    pub memory: Size<0>,
+    pub settings: Settings,
+}
+
+impl Config {
+    /// Without a file, every key has its default.
+    pub fn load(file: Option<&Path>, overrides: &[Override]) -> Result<Self> {
+        match file {
+            Some(file) => Self::parse(file, &files::read_text(file)?, overrides),
+            None => Self::parse(Path::new(""), "version = 1", overrides),
+        }
+    }
+
+    fn parse(file: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
+        /// Another version may have other keys, so it is named before they are.
+        #[derive(Deserialize)]
+        struct Versioned {
+            #[serde(rename = "version")]
+            _version: Version,
+        }
+        let locate = |error: toml::de::Error| describe(file, text, error.span(), error.message());
+        let mut table: toml::Table = toml::from_str(text).map_err(locate)?;
+        if !table.contains_key("version") {
+            let cause = "the file must start with `version = 1`, above any table";
+            return Err(describe(file, text, None, cause));
+        }
+        toml::from_str::<Versioned>(text).map_err(locate)?;
+        let mut config = toml::from_str(text).map_err(locate)?;
+        for change in overrides {
+            config = change.apply(&mut table)?;
+        }
+        Ok(config)
+    }
+
+    /// What the services are told, as `key=value`.
+    pub fn settings(&self) -> Vec<String> {
+        let mut settings = vec![format!("guest.host_access={}", self.guest.host_access)];
+        settings.extend(self.log.settings());
+        settings.extend(
+            self.firmware
+                .settings
+                .0
+                .iter()
+                .map(|(key, value)| format!("{key}={value}")),
+        );
+        settings
+    }
+
+    pub fn service_memory(&self) -> u64 {
+        self.firmware.memory.0 + if self.log.enabled { self.log.size.0 } else { 0 }
+    }
+
+    pub fn service_cpus(&self) -> u32 {
+        (self.log.enabled && self.log.mode == Mode::Polled).into()
+    }
+
+    pub fn command_line(&self) -> String {
+        // Each character on the serial console costs the guest several exits.
+        let mut words = vec!["console=ttyS0", "panic=-1", "quiet"];
+        if self.log.enabled {
+            words.extend(["audit=1", "audit_backlog_limit=8192"]);
+        }
+        words.push(&self.guest.command_line.0);
+        words.push(match self.guest.host_access {
+            true => "veil.host_access=1",
+            false => "veil.host_access=0",
+        });
+        words.retain(|word| !word.is_empty());
+        words.join(" ")
+    }
+}
+
+/// `FILE:LINE:COLUMN: CAUSE`, and the line itself.
+fn describe(file: &Path, text: &str, span: Option<Range<usize>>, cause: &str) -> anyhow::Error {
+    let before = &text[..text.floor_char_boundary(span.map_or(0, |span| span.start))];
+    let line = before.split('\n').count();
+    let column = before.chars().rev().take_while(|&it| it != '\n').count() + 1;
+    let source = text.lines().nth(line - 1).unwrap_or_default();
+    let source = printable(source.trim().as_bytes());
+    anyhow!(
+        "{}:{line}:{column}: {cause}\n  {line} | {source}",
+        file.display()
+    )
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,105 @@
+//! Key files: P-384 in PEM, as OpenSSL also writes them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use p384::SecretKey;
+use p384::elliptic_curve::Generate;
+use p384::elliptic_curve::sec1::ToSec1Point;
+use p384::pkcs8::{
+    DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding,
+};
+use veil_abi::config::PublicKey;
+use zeroize::Zeroizing;
+
+use crate::files;
+
+enum Key {
+    Private(SecretKey),
+    Public(p384::PublicKey),
+}
+
+pub fn read_private(path: &Path) -> Result<SecretKey> {
+    match read(path)? {
+        Key::Private(key) => Ok(key),
+        Key::Public(_) => bail!(
+            "{}: this is a public key, and its private half is needed",
+            path.display()
+        ),
+    }
+}
+
+/// Also takes the public half from a private key.
+pub fn read_public(path: &Path) -> Result<p384::PublicKey> {
+    Ok(match read(path)? {
+        Key::Private(key) => key.public_key(),
+        Key::Public(key) => key,
+    })
+}
+
+fn read(path: &Path) -> Result<Key> {
+    let text = Zeroizing::new(files::read_text(path)?);
+    // OpenSSL may put the curve's name, or a certificate, before the key.
+    let mut lines = text.lines().map(str::trim).enumerate();
+    let start = lines.find_map(|(index, line)| {
+        let label = line.strip_prefix("-----BEGIN ")?.strip_suffix("-----")?;
+        label.ends_with("KEY").then_some((index, label))
+    });
+    let (index, label) = start.with_context(|| {
+        format!(
+            "{}: not a key in PEM: no line is like \"-----BEGIN PRIVATE KEY-----\"",
+            path.display()
+        )
+    })?;
+    let lines: Vec<_> = text
+        .lines()
+        .skip(index)
+        .map(str::trim)
+        .filter(|it| !it.is_empty())
+        .collect();
+    decode(label, &lines).with_context(|| format!("{}:{}", path.display(), index + 1))
+}
+
+fn decode(label: &str, lines: &[&str]) -> Result<Key> {
+    let end = lines.iter().position(|line| line.starts_with("-----END "));
+    let end = end.context("the key that starts here is cut short: it has no END line")?;
+    let pem = Zeroizing::new(lines[..=end].join("\n"));
+    let key = match label {
+        "PRIVATE KEY" => SecretKey::from_pkcs8_pem(&pem)
+            .map(Key::Private)
+            .map_err(|it| it.to_string()),
+        "EC PRIVATE KEY" => SecretKey::from_sec1_pem(&pem)
+            .map(Key::Private)
+            .map_err(|it| it.to_string()),
+        "PUBLIC KEY" => p384::PublicKey::from_public_key_pem(&pem)
+            .map(Key::Public)
+            .map_err(|it| it.to_string()),
+        "ENCRYPTED PRIVATE KEY" => bail!("the key has a password; `openssl pkey` can remove it"),
+        _ => Err(format!("its kind is {label:?}")),
+    };
+    key.map_err(|cause| anyhow!("the key is damaged, or is not on the curve P-384 ({cause})"))
+}
+
+/// Makes a new key in a file that only its user can read, and never replaces one.
+pub fn create_private(path: &Path) -> Result<SecretKey> {
+    let key = SecretKey::try_generate().context("cannot get random numbers")?;
+    files::create(
+        path,
+        key.to_pkcs8_pem(LineEnding::LF)?.as_bytes(),
+        files::PRIVATE,
+    )?;
+    Ok(key)
+}
+
+pub fn to_pem(key: &p384::PublicKey) -> Result<String> {
+    Ok(key.to_public_key_pem(LineEnding::LF)?)
+}
+
+/// The form that the boot config holds.
+pub fn to_point(key: &p384::PublicKey) -> PublicKey {
+    let point = key.to_sec1_point(false);
+    point
+        .as_bytes()
+        .try_into()
+        .expect("an uncompressed point on P-384 has 97 bytes")
+}

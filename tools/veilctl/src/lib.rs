@@ -1,0 +1,17 @@
+//! The owner's command: it makes projects, builds and boots their images, and verifies VMs.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod commands;
+pub mod config;
+mod files;
+mod image;
+pub mod keys;
+mod linux;
+mod module_certificate;
+mod project;
+mod status;
+mod target;
+
+pub use cli::Cli;

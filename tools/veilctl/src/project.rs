@@ -1,0 +1,95 @@
+//! The folder that a command works in, and the tree that veilctl was installed with.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::{Config, Override};
+
+pub const CONFIG_FILE: &str = "veil.toml";
+pub const IMAGE_FILE: &str = "veil.igvm";
+pub const OWNER_KEY_FILE: &str = "keys/owner.key";
+pub const OWNER_PUBLIC_KEY_FILE: &str = "keys/owner.pub";
+
+#[derive(clap::Args)]
+pub struct ProjectOptions {
+    /// The project's folder; by default the current one, or the nearest above it with a veil.toml
+    #[arg(
+        short = 'C',
+        value_name = "DIR",
+        global = true,
+        help_heading = "Project"
+    )]
+    pub directory: Option<PathBuf>,
+
+    /// From `--set`.
+    #[arg(skip)]
+    pub overrides: Vec<Override>,
+}
+
+pub struct Project {
+    folder: PathBuf,
+    pub config: Config,
+    /// False outside any project, where the config has only defaults and overrides.
+    exists: bool,
+}
+
+impl Project {
+    pub fn open(options: &ProjectOptions) -> Result<Self> {
+        let project = Self::open_or_default(options)?;
+        project.require()?;
+        Ok(project)
+    }
+
+    /// For commands that can do without a project, given the right options.
+    pub fn open_or_default(options: &ProjectOptions) -> Result<Self> {
+        let folder = match &options.directory {
+            Some(folder) => {
+                ensure!(folder.is_dir(), "-C: {} is not a folder", folder.display());
+                folder.clone()
+            }
+            None => {
+                let current = env::current_dir().context("cannot find the current folder")?;
+                let found = current.ancestors().find(|it| it.join(CONFIG_FILE).exists());
+                found.unwrap_or(&current).to_owned()
+            }
+        };
+        let file = folder.join(CONFIG_FILE);
+        let exists = file.symlink_metadata().is_ok();
+        let config = Config::load(exists.then_some(&file), &options.overrides)?;
+        Ok(Self {
+            folder,
+            config,
+            exists,
+        })
+    }
+
+    pub fn require(&self) -> Result<()> {
+        ensure!(
+            self.exists,
+            "there is no {CONFIG_FILE} in {}: name a project with -C DIR, or make one with `veilctl init DIR`",
+            self.folder.display()
+        );
+        Ok(())
+    }
+
+    /// Paths in veil.toml start from the project's folder.
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.folder.join(path)
+    }
+}
+
+/// A file of the install tree, of which this program is `bin/veilctl`.
+pub fn installed(name: &str) -> Result<PathBuf> {
+    let program = env::current_exe().context("cannot find veilctl's own file")?;
+    let tree = program.ancestors().nth(2).unwrap_or(Path::new("/"));
+    let path = tree.join(name);
+    ensure!(
+        path.exists(),
+        "{} is missing: veilctl must run from a whole install tree, such as the target/veil that \
+         `cargo xtask build` fills",
+        path.display()
+    );
+    Ok(path)
+}

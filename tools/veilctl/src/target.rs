@@ -1,0 +1,150 @@
+//! The VM that a command is to reach, and what it must prove.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use veil_igvm::LaunchDigest;
+use veil_verifier::{
+    Connection, Endpoint, Expectations, Framing, PeerKey, Target, read_certificates,
+};
+
+use crate::image::{self, Monitor};
+use crate::linux::{Linux, LinuxOptions};
+use crate::project::{OWNER_KEY_FILE, Project, ProjectOptions};
+use crate::{files, keys};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The VM")]
+pub struct TargetOptions {
+    /// Where the VM's channel is, as opened by `veilctl run --port`
+    #[arg(long, value_name = "HOST:PORT", global = true, value_parser = parse_address)]
+    connect: Option<String>,
+
+    /// That address is a rescue port: using it stops Linux for good
+    #[arg(long, global = true)]
+    rescue: bool,
+
+    /// The owner's or a reader's private key; by default keys/owner.key
+    #[arg(long, value_name = "FILE", global = true)]
+    key: Option<PathBuf>,
+
+    /// The launch digest to expect; by default that of the project's image
+    #[arg(long, value_name = "HEX", global = true)]
+    digest: Option<LaunchDigest>,
+
+    /// Accept reports from Veil's emulator, which anyone can forge
+    #[arg(long, global = true)]
+    trust_emulator: bool,
+
+    /// Accept a VM whose host can read and change its memory
+    #[arg(long, global = true)]
+    allow_debug: bool,
+
+    /// AMD's certificates in DER or PEM, if the host supplies none; may be repeated
+    #[arg(long, value_name = "FILE", global = true)]
+    certs: Vec<PathBuf>,
+
+    #[command(flatten)]
+    linux: LinuxOptions,
+}
+
+#[derive(clap::Args)]
+pub struct Patience {
+    /// How long to wait for each answer
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+impl Patience {
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+}
+
+fn parse_address(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
+        _ => Err("expected HOST:PORT, such as 127.0.0.1:7411"),
+    }
+}
+
+pub struct Vm<'a> {
+    project: Project,
+    options: &'a TargetOptions,
+    expectations: OnceCell<Expectations>,
+}
+
+impl<'a> Vm<'a> {
+    pub fn new(project: &ProjectOptions, options: &'a TargetOptions) -> Result<Self> {
+        Ok(Self {
+            project: Project::open_or_default(project)?,
+            options,
+            expectations: OnceCell::new(),
+        })
+    }
+
+    fn work_out_expectations(&self) -> Result<Expectations> {
+        let (digest, inputs) = match self.options.digest {
+            Some(digest) => (digest, vec!["--digest".into()]),
+            None => {
+                self.project.require().context("no --digest was given")?;
+                let linux = Linux::load(&self.project, &self.options.linux)?;
+                let built = image::build(&self.project, &linux, Monitor::Present)?;
+                (built.digest()?, built.inputs)
+            }
+        };
+        let mut certificates = Vec::new();
+        for path in &self.options.certs {
+            let read = read_certificates(&files::read(path)?);
+            certificates.extend(read.with_context(|| path.display().to_string())?);
+        }
+        Ok(Expectations {
+            digest: digest.0,
+            inputs,
+            trust_emulator: self.options.trust_emulator,
+            allow_debug: self.options.allow_debug,
+            minimum_tcb: self.project.config.policy.min_tcb,
+            certificates,
+        })
+    }
+
+    fn key(&self) -> Result<PeerKey> {
+        let key = match &self.options.key {
+            Some(path) => keys::read_private(path)?,
+            None => keys::read_private(&self.project.path(OWNER_KEY_FILE))
+                .context("no --key was given")?,
+        };
+        Ok(PeerKey::new(&key))
+    }
+}
+
+impl Target for Vm<'_> {
+    /// Worked out once, so that a rebuild does not change what a long command expects.
+    fn expectations(&self) -> Result<Expectations> {
+        if let Some(known) = self.expectations.get() {
+            return Ok(known.clone());
+        }
+        let expectations = self.work_out_expectations()?;
+        Ok(self.expectations.get_or_init(|| expectations).clone())
+    }
+
+    fn connect(&self, timeout: Duration) -> Result<Connection> {
+        let address = self.options.connect.clone();
+        let endpoint = Endpoint {
+            address: address.context("say where the VM is, with --connect HOST:PORT")?,
+            framing: if self.options.rescue {
+                Framing::Rescue
+            } else {
+                Framing::Relay
+            },
+        };
+        Ok(Connection::open(
+            &endpoint,
+            &self.expectations()?,
+            &self.key()?,
+            timeout,
+        )?)
+    }
+}

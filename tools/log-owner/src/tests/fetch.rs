@@ -1,0 +1,98 @@
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+use veil_abi::call::Role;
+
+use super::{TestVm, message, verify};
+use crate::cursor::Cursor;
+use crate::fetch::Keeper;
+use crate::output::Format;
+use crate::vm::Vm;
+
+fn fetch_from(vm: &mut TestVm, cursor: &Path) -> String {
+    let keeper = Keeper::Cursor(Cursor::open(cursor.into()).unwrap());
+    vm.fetch_with(Format::Audit, keeper).unwrap()
+}
+
+#[test]
+fn a_trimming_fetch_can_end_after_any_call() {
+    let folder = TempDir::new().unwrap();
+    for answers in 0.. {
+        let (mut vm, path) = (TestVm::boot(1), folder.path().join(answers.to_string()));
+        // Short enough to be quick, and long enough for a commit on the way.
+        vm.messages(36, 32_000);
+        vm.answers_left = answers;
+        let was_cut = vm.fetch_into(&path, true).is_err();
+        vm.answers_left = usize::MAX;
+        vm.fetch_into(&path, true).unwrap();
+        assert_eq!(verify(&path).unwrap().1, Vec::from_iter(1..=36));
+        assert_eq!(vm.status().unwrap().used, 0);
+        if !was_cut {
+            return assert!(answers > 20);
+        }
+    }
+}
+
+#[test]
+fn a_cursor_gives_each_record_once_and_outlives_trims_and_boots() {
+    let (folder, mut vm) = (TempDir::new().unwrap(), TestVm::boot(1));
+    let cursor = folder.path().join("cursor");
+    vm.messages(1, 1);
+    assert_eq!(fetch_from(&mut vm, &cursor).lines().count(), 1);
+    assert_eq!(fetch_from(&mut vm, &cursor), "");
+
+    vm.messages(2, 1);
+    vm.fetch_into(&folder.path().join("log"), true).unwrap();
+    vm.messages(1, 1);
+    assert_eq!(
+        fetch_from(&mut vm, &cursor),
+        "type=USER msg=audit(1700000000.050:4): msg='m'\n"
+    );
+
+    let mut next_boot = TestVm::boot(2);
+    next_boot.messages(7, 1);
+    assert_eq!(fetch_from(&mut next_boot, &cursor).lines().count(), 7);
+}
+
+#[test]
+fn a_cursor_of_version_1_is_read_and_others_are_refused() {
+    let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("samples/cursor-1.json");
+    let (epoch, position) = Cursor::open(sample.clone()).unwrap().start.unwrap();
+    assert_eq!((epoch[0], position.sequence), (0x5c, 42));
+
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("cursor");
+    fs::write(&path, r#"{"version":2}"#).unwrap();
+    assert!(message(Cursor::open(path).err().unwrap()).contains("version 2"));
+}
+
+#[test]
+fn an_archive_goes_on_across_a_restart() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("log");
+    for seed in [1, 2] {
+        let mut vm = TestVm::boot(seed);
+        vm.messages(2, 1);
+        vm.fetch_into(&path, false).unwrap();
+        assert_eq!(vm.fetch_into(&path, false).unwrap(), "");
+    }
+    let (boots, serials) = verify(&path).unwrap();
+    assert_eq!((boots.len(), serials), (2, vec![1, 2, 1, 2]));
+}
+
+#[test]
+fn a_reader_is_told_at_once_that_it_cannot_trim() {
+    let (folder, mut vm) = (TempDir::new().unwrap(), TestVm::boot(1));
+    let path = folder.path().join("log");
+    vm.role = Role::Reader;
+    vm.messages(1, 1);
+    assert!(message(vm.fetch_into(&path, true).unwrap_err()).contains("only the owner"));
+    assert_eq!(vm.fetch_into(&path, false).unwrap().lines().count(), 1);
+}
+
+#[test]
+fn names_and_numbers_of_system_calls_are_both_understood() {
+    let numbers = ["openat", "257", "opennat", "1024"].map(crate::syscall_number);
+    assert_eq!(numbers, [Some(257), Some(257), None, None]);
+}

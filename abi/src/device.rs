@@ -13,8 +13,8 @@ pub const PATH: &str = "/dev/veil";
 /// reply does not fit.
 pub const IOCTL_CALL: u32 = 3 << 30 | (size_of::<DeviceCall>() as u32) << 16 | 0xb9 << 8;
 
-/// Names the caller as the relay of the owner's channel, whose work is not audited:
-/// `_IO(0xb9, 1)`.
+/// Names the calling thread as the relay of the owner's channel: `_IO(0xb9, 1)`. This is recorded,
+/// and its traffic on the channel's port then is not. Its other calls to services fail with `EPERM`.
 pub const IOCTL_RELAY: u32 = 0xb9 << 8 | 1;
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -10,6 +10,7 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 #include <linux/veil.h>
+#include <linux/veil_audit.h>
 
 /* User memory can fault, and the block is held with interrupts off: hence the copy in @buffer. */
 static int call_with_buffer(struct veil_device_call *call, void *buffer)
@@ -48,6 +49,9 @@ static long veil_ioctl_call(struct veil_device_call __user *argument)
 	if (copy_from_user(buffer, u64_to_user_ptr(call.request), call.request_size))
 		return -EFAULT;
 
+	error = veil_audit_user_call(call.service, call.call);
+	if (error)
+		return error;
 	error = call_with_buffer(&call, buffer);
 	if (error)
 		return error;
@@ -66,6 +70,9 @@ static long veil_ioctl(struct file *file, unsigned int command, unsigned long ar
 	switch (command) {
 	case VEIL_IOCTL_CALL:
 		return veil_ioctl_call((struct veil_device_call __user *)argument);
+	case VEIL_IOCTL_RELAY:
+		veil_audit_claim_relay(file);
+		return 0;
 	default:
 		return -ENOTTY;
 	}

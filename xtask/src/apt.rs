@@ -49,9 +49,14 @@ impl Apt {
         files::write(&apt.state.join("status"), "")?;
         files::write(&apt.state.join("sources.list"), source.unwrap_or_default())?;
         // Apt's exit status here is no guide: one unreachable third-party source makes it fail.
-        let updated = progress::step("Reading package lists", apt.command("apt-get").arg("update"));
+        let updated = progress::step(
+            "Reading package lists",
+            apt.command("apt-get").arg("update"),
+        );
         let mut targets = apt.command("apt-get");
-        let targets = targets.args(["indextargets", "--format=$(ORIGIN)"]).read()?;
+        let targets = targets
+            .args(["indextargets", "--format=$(ORIGIN)"])
+            .read()?;
         if !targets.contains("Debian") {
             updated?;
             bail!("apt could not read a package list from a Debian mirror");
@@ -63,7 +68,11 @@ impl Apt {
     pub fn download(&self, packages: &[&str], out: &Path) -> Result<()> {
         let mut get = self.command("apt-get");
         get.arg("download").args(packages).current_dir(out);
-        progress::step(&format!("Downloading {}", packages.join(", ")), &mut get)
+        let title = match packages {
+            [one] => format!("Downloading {one}"),
+            many => format!("Downloading {} packages for the guest", many.len()),
+        };
+        progress::step(&title, &mut get)
     }
 
     /// `packages` and all that they need.
@@ -111,8 +120,8 @@ fn find_mirror<'a>(targets: &'a str, os_release: &str) -> Option<&'a str> {
     let codename = settings.find_map(|line| line.strip_prefix("VERSION_CODENAME="));
     let aliases = ["stable", "oldstable", "testing", "unstable", "sid"];
     let mut sources = targets.lines().filter_map(|line| line.split_once(' '));
-    let (_, address) = sources
-        .find(|(release, _)| Some(*release) == codename || aliases[..].contains(release))?;
+    let (_, address) =
+        sources.find(|(release, _)| Some(*release) == codename || aliases[..].contains(release))?;
     Some(address)
 }
 
@@ -132,7 +141,10 @@ pub fn unpack(folder: &Path, out: &Path) -> Result<()> {
     for name in files::list(folder)? {
         if name.extension().is_some_and(|ending| ending == "deb") {
             let mut dpkg = Command::new("dpkg-deb");
-            dpkg.arg("--extract").arg(folder.join(name)).arg(out).read()?;
+            dpkg.arg("--extract")
+                .arg(folder.join(name))
+                .arg(out)
+                .read()?;
         }
     }
     Ok(())

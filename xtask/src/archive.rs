@@ -24,7 +24,11 @@ pub struct Archive(BTreeMap<PathBuf, Entry>);
 
 impl Archive {
     fn add(&mut self, name: &Path, entry: Entry) {
-        for parent in name.ancestors().skip(1).filter(|path| *path != Path::new("")) {
+        for parent in name
+            .ancestors()
+            .skip(1)
+            .filter(|path| *path != Path::new(""))
+        {
             let folder = Entry::Folder { mode: 0o755 };
             self.0.entry(parent.to_owned()).or_insert(folder);
         }

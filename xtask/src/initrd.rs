@@ -76,8 +76,11 @@ fn download(project: &Project) -> Result<PathBuf> {
     let key = Key::new().bytes(DEBIAN_PACKAGES.join(" "));
     cache::result(project, "source-guest", &key, |out| {
         let apt = Apt::new(project, None)?;
-        let all = apt.with_dependencies(&DEBIAN_PACKAGES)?;
-        apt.download(&Vec::from_iter(all.iter().map(String::as_str)), out)
+        let needed = apt.with_dependencies(&DEBIAN_PACKAGES)?;
+        // The rest is there for the packages' installation scripts.
+        let is_library = |name: &&str| name.starts_with("lib") && !name.contains("perl");
+        let libraries = needed.iter().map(String::as_str).filter(is_library);
+        apt.download(&Vec::from_iter(libraries.chain(DEBIAN_PACKAGES)), out)
     })
 }
 

@@ -138,7 +138,11 @@ fn configure(tree: &WorkTree, options: &str) -> Result<()> {
 /// Kconfig drops an option with unmet dependencies, and turns on a selected one, in silence.
 fn not_honoured<'a>(options: &'a str, config: &str) -> Vec<&'a str> {
     let config: HashSet<_> = config.lines().collect();
-    let is_on = |name| ["y", "m"].iter().any(|on| config.contains(&*format!("{name}={on}")));
+    let is_on = |name| {
+        ["y", "m"]
+            .iter()
+            .any(|on| config.contains(&*format!("{name}={on}")))
+    };
     let ignored = |line: &&'a str| match line.strip_suffix(" is not set") {
         Some(unset) => is_on(unset.trim_start_matches("# ")),
         None => line.starts_with("CONFIG_") && !config.contains(line),

@@ -4,25 +4,36 @@ mod apt;
 mod archive;
 mod cache;
 mod files;
+mod fixtures;
 mod headers;
 mod initrd;
+mod lint;
 mod linux;
 mod overlay;
 mod parts;
 mod process;
 mod progress;
 mod project;
-mod qemu { pub const PACKAGES: &[&str] = &[]; pub fn build(_: &crate::project::Project) -> anyhow::Result<()> { anyhow::bail!("no emulator yet") } }
+mod qemu;
 mod rust;
+mod series;
 mod setup;
+mod tour;
+mod trusted_lines;
 mod work_tree;
 
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt as _;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::Parser;
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
 
-use parts::{PRODUCT, Part};
+use lint::Linter;
+use parts::{INSTALL_TREE, Part};
+use process::CommandExt;
 use project::{Project, Sources};
 use rust::Company;
 
@@ -38,15 +49,40 @@ struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Task {
+    /// Boot a VM and tour its protections; or, with arguments, `veilctl run` in the scratch project
+    #[command(override_usage = "cargo xtask run [SOURCES] [RUN OPTIONS] [-- CMD...]")]
+    Run {
+        /// See `target/veil/bin/veilctl run --help`
+        #[arg(allow_hyphen_values = true, value_name = "RUN OPTIONS")]
+        options: Vec<OsString>,
+    },
     /// Fill the install tree, target/veil/, and build the scratch project's image
     Build {
         /// Only these parts
         parts: Vec<Part>,
     },
+    /// Run the linters, the tests and the tour
+    Test {
+        /// Make the long runs at their full size
+        #[arg(long)]
+        full: bool,
+    },
+    /// Run the linters
+    Lint {
+        /// Only these
+        linters: Vec<Linter>,
+    },
+    /// Write Veil's changes to DIR/guest-linux/ and DIR/qemu/, each a series for `git am`
+    Patches { dir: PathBuf },
 }
 
 fn main() -> ExitCode {
-    match perform(Arguments::parse()) {
+    let mut words: Vec<_> = env::args_os().collect();
+    // Clap would swallow the `--`, which veilctl needs to see.
+    let separator = words.iter().position(|word| word == "--");
+    let separator = separator.filter(|&at| words[..at].iter().any(|word| word == "run"));
+    let guest_command = words.split_off(separator.unwrap_or(words.len()));
+    match perform(Arguments::parse_from(words), guest_command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -55,12 +91,52 @@ fn main() -> ExitCode {
     }
 }
 
-fn perform(arguments: Arguments) -> Result<()> {
+fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
     let project = &Project::locate(arguments.sources)?;
     match arguments.task {
+        Task::Run { options } => run(project, [options, guest_command].concat()),
         Task::Build { parts } if parts.is_empty() => {
-            parts::build(project, &PRODUCT, Company::Alone)
+            let all = [&INSTALL_TREE[..], &[Part::Image]].concat();
+            parts::build(project, &all, Company::Alone)
         }
         Task::Build { parts } => parts::build(project, &parts, Company::Alone),
+        Task::Test { full } => test(project, full),
+        Task::Lint { linters } if linters.is_empty() => {
+            lint::run(project, Linter::value_variants())
+        }
+        Task::Lint { linters } => lint::run(project, &linters),
+        Task::Patches { dir } => series::export(project, &dir),
     }
+}
+
+fn run(project: &Project, arguments: Vec<OsString>) -> Result<()> {
+    parts::build(project, &INSTALL_TREE, Company::Alone)?;
+    if arguments.is_empty() {
+        return tour::give(project);
+    }
+    parts::create_scratch(project)?;
+    // Becoming veilctl hands it the terminal, the signals and the exit status.
+    let error = parts::veilctl(project).arg("run").args(arguments).exec();
+    Err(error).context("cannot start veilctl")
+}
+
+fn test(project: &Project, full: bool) -> Result<()> {
+    let all = [&INSTALL_TREE[..], &[Part::Image, Part::Fixtures]].concat();
+    parts::build(project, &all, Company::WithTests)?;
+    lint::run(project, Linter::value_variants())?;
+
+    let mut cargo = rust::cargo(project);
+    cargo.args(["test", "--workspace", "--no-fail-fast"]);
+    for (variable, source) in project.sources.clone().variables() {
+        cargo.envs(source.iter().map(|path| (variable, path)));
+    }
+    cargo.env("VEIL_CACHE", &project.cache);
+    cargo.envs(full.then_some(("VEIL_FULL", "1")));
+    if env::var_os("RUST_TEST_THREADS").is_none() {
+        // Most of the time goes to VMs, each of which keeps two cores busy.
+        let threads = (process::cores() / 2).clamp(2, 8);
+        cargo.env("RUST_TEST_THREADS", threads.to_string());
+    }
+    cargo.run()?;
+    tour::give(project)
 }

@@ -41,7 +41,9 @@ impl Overlay {
             let name = name.as_os_str().as_encoded_bytes();
             key = key.bytes(name).bytes(contents);
         }
-        self.patches.iter().try_fold(key, |key, path| key.file(path))
+        self.patches
+            .iter()
+            .try_fold(key, |key, path| key.file(path))
     }
 
     /// Every file that the overlay adds, changes or removes.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::process::{CommandExt, cores};
 use crate::project::Project;
 use crate::rust::Company;
-use crate::{cache, files, initrd, linux, qemu, rust, setup};
+use crate::{cache, fixtures, initrd, linux, qemu, rust, setup};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
@@ -23,16 +23,17 @@ pub enum Part {
     Linux,
     /// The scratch project and its IGVM image, from the parts as they are installed
     Image,
+    /// What the tests need, in target/veil-test/, from the parts as they are installed
+    Fixtures,
 }
 
 /// Our own code comes first, so that a mistake in it shows before the long builds.
-pub const PRODUCT: [Part; 6] = [
+pub const INSTALL_TREE: [Part; 5] = [
     Part::Firmware,
     Part::Tools,
     Part::Initrd,
     Part::Emulator,
     Part::Linux,
-    Part::Image,
 ];
 
 impl Part {
@@ -40,6 +41,7 @@ impl Part {
         match self {
             Self::Emulator => qemu::PACKAGES,
             Self::Linux => linux::PACKAGES,
+            Self::Fixtures => fixtures::PACKAGES,
             _ => &[],
         }
     }
@@ -61,8 +63,8 @@ impl Part {
             Self::Tools => (3, installed("bin/veilctl")),
             Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
             Self::Emulator => (10, cached("qemu")),
-            Self::Linux => (16, cached("linux")),
-            Self::Image => (0, true),
+            Self::Linux => (14, cached("linux")),
+            Self::Image | Self::Fixtures => (0, true),
         };
         if built { 0 } else { minutes }
     }
@@ -82,6 +84,7 @@ pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> 
         Part::Emulator => qemu::build(project),
         Part::Linux => linux::build(project),
         Part::Image => build_image(project),
+        Part::Fixtures => fixtures::build(project),
     })
 }
 
@@ -105,12 +108,16 @@ pub fn veilctl(project: &Project) -> Command {
     veilctl
 }
 
-fn build_image(project: &Project) -> Result<()> {
+pub fn create_scratch(project: &Project) -> Result<()> {
     let _lock = cache::lock(project, "scratch")?;
     if !project.scratch().join("veil.toml").exists() {
-        files::create_folder(&project.scratch())?;
         let mut veilctl = Command::new(project.installed("bin/veilctl"));
         veilctl.arg("init").arg(project.scratch()).read()?;
     }
-    veilctl(project).arg("build").read().map(drop)
+    Ok(())
+}
+
+fn build_image(project: &Project) -> Result<()> {
+    create_scratch(project)?;
+    veilctl(project).arg("build").run()
 }

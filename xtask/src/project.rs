@@ -9,15 +9,36 @@ use anyhow::{Context, Result};
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Sources")]
 pub struct Sources {
-    /// A Linux 6.12 source tarball, in place of Debian's
+    /// A Linux 6.12 source tarball, in place of Debian's [env: VEIL_LINUX_SOURCE]
     #[arg(long, global = true, value_name = "FILE")]
     pub linux_source: Option<PathBuf>,
-    /// A QEMU 11.1 source tarball, in place of Debian's
+    /// A QEMU 11.1 source tarball, in place of Debian's [env: VEIL_QEMU_SOURCE]
     #[arg(long, global = true, value_name = "FILE")]
     pub qemu_source: Option<PathBuf>,
-    /// A folder of .deb files to take the guest's programs from, in place of downloading them
+    /// A folder with the guest's Debian packages, in place of downloading them [env: VEIL_DEBS]
     #[arg(long, global = true, value_name = "DIR")]
     pub debs: Option<PathBuf>,
+}
+
+impl Sources {
+    /// Each source with the environment variable that stands in for its option.
+    pub fn variables(&mut self) -> [(&'static str, &mut Option<PathBuf>); 3] {
+        [
+            ("VEIL_LINUX_SOURCE", &mut self.linux_source),
+            ("VEIL_QEMU_SOURCE", &mut self.qemu_source),
+            ("VEIL_DEBS", &mut self.debs),
+        ]
+    }
+
+    fn or_environment(mut self) -> Result<Self> {
+        for (variable, source) in self.variables() {
+            if let Some(path) = source.take().or_else(|| setting(variable)) {
+                let found = path.canonicalize();
+                *source = Some(found.with_context(|| format!("cannot read {}", path.display()))?);
+            }
+        }
+        Ok(self)
+    }
 }
 
 pub struct Project {
@@ -39,7 +60,7 @@ impl Project {
         Ok(Self {
             root: root.to_owned(),
             cache: path::absolute(cache_folder()?)?,
-            sources,
+            sources: sources.or_environment()?,
         })
     }
 
@@ -76,12 +97,12 @@ impl Project {
     }
 }
 
+fn setting(variable: &str) -> Option<PathBuf> {
+    let value = env::var_os(variable).filter(|value| !value.is_empty());
+    value.map(PathBuf::from)
+}
+
 fn cache_folder() -> Result<PathBuf> {
-    let setting = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
     setting("VEIL_CACHE")
         .or_else(|| Some(setting("XDG_CACHE_HOME")?.join("veil")))
         .or_else(|| Some(env::home_dir()?.join(".cache/veil")))

@@ -124,7 +124,7 @@ pub fn build_guest_command(project: &Project) -> Result<PathBuf> {
 }
 
 /// Passes on Cargo's progress and errors, but says nothing if there was nothing to do.
-fn compile(what: &str, cargo: &mut Command) -> Result<()> {
+pub fn compile(what: &str, cargo: &mut Command) -> Result<()> {
     if io::stderr().is_terminal() {
         cargo.arg("--color=always");
     }

@@ -88,8 +88,15 @@ impl WorkTree {
     }
 
     /// The tarball's versions of the files that any overlay has touched.
-    pub fn originals(&self) -> PathBuf {
+    fn originals(&self) -> PathBuf {
         self.folder.join("originals")
+    }
+
+    /// A folder with the tarball's versions of at least the files that `overlay` patches.
+    #[cfg(test)]
+    pub fn originals_of(&self, overlay: &Overlay) -> Result<PathBuf> {
+        self.save_originals(overlay.touched()?)?;
+        Ok(self.originals())
     }
 
     /// Makes the source equal to the tarball plus `overlay`, writing only the files that differ.

@@ -1,0 +1,171 @@
+//! What only the tests and the tour need, in target/veil-test/.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::apt::{self, Apt};
+use crate::archive::Archive;
+use crate::cache::{self, Key};
+use crate::process::CommandExt;
+use crate::project::Project;
+use crate::{files, initrd, linux, progress};
+
+pub const PACKAGES: &[&str] = &["cpio", "gdb", "python3-venv"];
+
+/// An independent implementation of the launch digest.
+const MEASURING_TOOL: &str = "sev-snp-measure==0.0.13";
+
+const DEBIAN_KERNEL: &str = "linux-image-6.12-cloud-amd64";
+/// What that kernel must load to be of use in the default guest, unless it is built in.
+const DEBIAN_MODULES: [&str; 7] = [
+    "virtio_pci",
+    "virtio_console",
+    "virtio_net",
+    "virtio_blk",
+    "gcm",
+    "aesni-intel",
+    "sev-guest",
+];
+
+pub fn build(project: &Project) -> Result<()> {
+    audit_tools(project)?;
+    python_environment(project)?;
+    debian_guest(project)?;
+    hostile_module(project).map(drop)
+}
+
+/// Builds the module that plays a kernel gone bad, just as a user would build one.
+pub fn hostile_module(project: &Project) -> Result<PathBuf> {
+    let (source, kernel) = (
+        project.root.join("tests/hostile-module"),
+        linux::module_tree(project),
+    );
+    let key = Key::new().file(&kernel.join(linux::ORIGIN))?;
+    let built = cache::result(project, "hostile-module", &key.folder(&source)?, |out| {
+        files::mirror(&source, out)?;
+        let mut make = Command::new("make");
+        make.arg("-C").arg(&kernel);
+        make.arg(format!("M={}", out.display())).arg("modules");
+        progress::step("Building the hostile module", &mut make)
+    })?;
+    let module = project.fixture("hostile.ko");
+    files::copy(&built.join("hostile.ko"), &module)?;
+    Ok(module)
+}
+
+/// Lets the host run the guest's copies, since Debian's package would also start a daemon.
+fn audit_tools(project: &Project) -> Result<()> {
+    files::mirror(
+        &initrd::debian_programs(project)?.join(initrd::LIBRARIES),
+        &project.fixture("lib"),
+    )?;
+    for tool in ["ausearch", "aureport"] {
+        let program = initrd::debian_programs(project)?.join("sbin").join(tool);
+        files::copy(&program, &project.fixture("libexec").join(tool))?;
+        let script = format!(
+            "#!/bin/sh\ntop=$(dirname \"$0\")/..\n\
+             exec \"$top/lib/ld-linux-x86-64.so.2\" --library-path \"$top/lib\" \
+             \"$top/libexec/{tool}\" \"$@\"\n"
+        );
+        let wrapper = project.fixture("bin").join(tool);
+        files::write_with_mode(&wrapper, script.as_bytes(), files::EXECUTABLE)?;
+    }
+    Ok(())
+}
+
+fn python_environment(project: &Project) -> Result<()> {
+    let _lock = cache::lock(project, "test-venv")?;
+    let venv = project.fixture("venv");
+    let stamp = venv.join(Key::new().bytes(MEASURING_TOOL).name());
+    if stamp.exists() && venv.join("bin/python").exists() {
+        return Ok(());
+    }
+    let mut python = Command::new("python3");
+    python.args(["-m", "venv", "--clear"]).arg(&venv).read()?;
+    let mut pip = Command::new(venv.join("bin/python"));
+    pip.args(["-m", "pip", "install", MEASURING_TOOL]);
+    progress::step(&format!("Installing {MEASURING_TOOL}"), &mut pip)?;
+    files::write(&stamp, "")
+}
+
+/// Debian's kernel, untouched, and the default initrd with that kernel's own modules added.
+fn debian_guest(project: &Project) -> Result<()> {
+    let debs = match &project.sources.debs {
+        Some(folder) => folder.clone(),
+        None => download_debian_kernel(project)?,
+    };
+    let package = apt::find(&debs, "linux-image-6.12.", ".deb")?;
+    let key = Key::new().bytes(include_str!("fixtures.rs"));
+    let key = key.bytes(package.as_os_str().as_encoded_bytes());
+    let busybox = initrd::debian_programs(project)?.join("bin/busybox");
+    let picked = cache::result(project, "debian-kernel", &key, |out| {
+        let unpacked = out.join("unpacked");
+        let mut dpkg = Command::new("dpkg-deb");
+        dpkg.arg("--extract").arg(&package).arg(&unpacked);
+        progress::step("Unpacking Debian's kernel", &mut dpkg)?;
+        let kernel = apt::find(&unpacked.join("boot"), "vmlinuz-", "")?;
+        files::copy(&kernel, &out.join("vmlinuz"))?;
+        pick_modules(&unpacked, &busybox, &out.join("root"))?;
+        files::remove(&unpacked)
+    })?;
+    files::copy(&picked.join("vmlinuz"), &project.fixture("debian/vmlinuz"))?;
+    let mut modules = Archive::default();
+    modules.tree(&picked.join("root"))?;
+    let mut initrd = files::read(&project.installed("share/veil/guest/initrd.img"))?;
+    initrd.extend(modules.to_bytes()?);
+    files::write(&project.fixture("debian/initrd.img"), initrd)
+}
+
+fn download_debian_kernel(project: &Project) -> Result<PathBuf> {
+    let key = Key::new().bytes(DEBIAN_KERNEL);
+    cache::result(project, "source-debian-kernel", &key, |out| {
+        let apt = Apt::new(project, None)?;
+        let needed = apt.with_dependencies(&[DEBIAN_KERNEL])?;
+        let mut needed = needed.iter();
+        let image = needed.find(|name| name.starts_with("linux-image-6.12."));
+        let image = image.with_context(|| format!("{DEBIAN_KERNEL} names no kernel"))?;
+        apt.download(&[image], out)
+    })
+}
+
+/// Copies the wanted modules and all that they need to `root`, in a form that BusyBox can load.
+fn pick_modules(unpacked: &Path, busybox: &Path, root: &Path) -> Result<()> {
+    let all_releases = initrd::locate(unpacked, "lib/modules")?;
+    let available = files::list(&all_releases)?;
+    let release = available.first().and_then(|path| path.iter().next());
+    let release = release.context("Debian's kernel has no modules")?;
+    let find = |name: &str| {
+        let wanted = format!("/{name}.ko.xz").replace('-', "_");
+        let spelling = |path: &Path| path.to_string_lossy().replace('-', "_");
+        available
+            .iter()
+            .find(|path| spelling(path).ends_with(&wanted))
+    };
+
+    let mut names = DEBIAN_MODULES.to_vec();
+    names.retain(|name| find(name).is_some());
+    let mut pending = Vec::from_iter(names.iter().copied().filter_map(find));
+    let mut copied = BTreeSet::new();
+    while let Some(path) = pending.pop() {
+        if copied.insert(path) {
+            let compressed = root.join("lib/modules").join(path);
+            files::copy(&all_releases.join(path), &compressed)?;
+            Command::new("unxz").arg(&compressed).read()?;
+            let module = files::read(&compressed.with_extension(""))?;
+            let mut strings = module.split(|byte| *byte == 0);
+            let depends = strings.find_map(|string| string.strip_prefix(b"depends="));
+            let depends = String::from_utf8_lossy(depends.unwrap_or_default());
+            pending.extend(depends.split(',').filter_map(find));
+        }
+    }
+    let mut depmod = Command::new(busybox);
+    depmod
+        .args(["depmod", "-b"])
+        .arg(root)
+        .arg(release)
+        .read()?;
+    files::write(&root.join("etc/veil/modules"), names.join("\n") + "\n")
+}

@@ -1,0 +1,134 @@
+//! Exports Veil's changes to Linux and QEMU as series for `git am`.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::overlay::Overlay;
+use crate::process::CommandExt;
+use crate::project::Project;
+use crate::{files, linux, qemu};
+
+const LINUX_MESSAGE: &str = "virt: Add the files of Veil's guest support\n\n\
+    Nothing builds them yet. The patches that follow hook them in.";
+const QEMU_MESSAGE: &str = "target/i386: Add the files of Veil's SEV-SNP emulation\n\n\
+    Nothing builds them yet. The patches that follow hook them in.";
+
+pub fn export(project: &Project, folder: &Path) -> Result<()> {
+    let all = [
+        ("guest-linux", linux::overlay(project)?, LINUX_MESSAGE),
+        ("qemu", qemu::overlay(project)?, QEMU_MESSAGE),
+    ];
+    for (name, _, _) in &all {
+        // Patches left from another version would silently join the series.
+        let out = folder.join(name);
+        let empty = files::list(&out)?.is_empty();
+        ensure!(empty, "{} is not empty: remove it first", out.display());
+    }
+    for (name, overlay, message) in all {
+        let out = folder.join(name);
+        write(&overlay, message, &out)?;
+        println!("{}: {} patches", out.display(), overlay.patches.len() + 1);
+    }
+    Ok(())
+}
+
+/// The new files come first, in one patch, so that the tree builds at every step.
+fn write(overlay: &Overlay, message: &str, out: &Path) -> Result<()> {
+    let first = new_files_patch(overlay, message)?;
+    files::write(&out.join("0001-Add-the-new-files.patch"), first)?;
+    for (patch, number) in overlay.patches.iter().zip(2..) {
+        let name = patch.file_name().unwrap_or_default().to_string_lossy();
+        let title = name.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
+        files::copy(patch, &out.join(format!("{number:04}-{title}")))?;
+    }
+    Ok(())
+}
+
+/// Takes its author and date from the first of the other patches.
+fn new_files_patch(overlay: &Overlay, message: &str) -> Result<String> {
+    let model = overlay.patches.first().context("there are no patches")?;
+    let text = files::read_text(model)?;
+    let header = |name| {
+        let value = text.lines().find_map(|line| line.strip_prefix(name));
+        value.with_context(|| format!("{} has no {name:?} line", model.display()))
+    };
+    let folder = tempfile::tempdir()?;
+    let git = || git(folder.path());
+    overlay.write_files(folder.path())?;
+    git().arg("init").read()?;
+    git().args(["add", "--force", "."]).read()?;
+    let mut commit = git();
+    commit.args(["commit", "--message", message]);
+    commit.args(["--author", header("From: ")?, "--date", header("Date: ")?]);
+    commit.read()?;
+    let options = ["--root", "--stdout", "--zero-commit", "--no-signature"];
+    git().arg("format-patch").args(options).arg("HEAD").read()
+}
+
+/// Git in `folder`, with none of the user's settings or hooks.
+fn git(folder: &Path) -> Command {
+    let mut git = Command::new("git");
+    git.current_dir(folder).env_clear();
+    git.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    git.env("GIT_CONFIG_NOSYSTEM", "1");
+    git.args(["-c", "user.name=xtask", "-c", "user.email=xtask@localhost"]);
+    git
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::project::Sources;
+    use crate::work_tree::{Tarball, WorkTree};
+
+    /// Applies the exported series to upstream's files, and compares with what the build compiles.
+    fn check(name: &str, tree: &str, tarball: &Tarball, overlay: &Overlay) -> Result<()> {
+        let project = Project::locate(Sources::default())?;
+        let folder = tempfile::tempdir()?;
+        let [series, by_am, by_build] = ["out", "am", "build"].map(|name| folder.path().join(name));
+        export(&project, &series)?;
+        let tree = WorkTree::open(&project, tree, tarball)?;
+        let originals = tree.originals_of(overlay)?;
+        files::mirror(&originals, &by_am)?;
+        files::mirror(&originals, &by_build)?;
+        overlay.apply(&by_build)?;
+
+        git(&by_am).arg("init").read()?;
+        git(&by_am).args(["add", "--force", "."]).read()?;
+        git(&by_am).args(["commit", "-m", "Upstream"]).read()?;
+        let series = series.join(name);
+        let patches = files::list(&series)?.into_iter();
+        let patches = patches.map(|patch| series.join(patch));
+        git(&by_am).arg("am").args(patches).read()?;
+        let mut diff = Command::new("diff");
+        diff.args(["-r", "--exclude=.git"]).args([by_am, by_build]);
+        diff.read().map(drop)
+    }
+
+    #[test]
+    fn git_am_makes_the_linux_that_we_build() -> Result<()> {
+        let project = &Project::locate(Sources::default())?;
+        let (tarball, overlay) = (linux::tarball(project)?, linux::overlay(project)?);
+        check("guest-linux", "linux", &tarball, &overlay)
+    }
+
+    #[test]
+    fn git_am_makes_the_qemu_that_we_build() -> Result<()> {
+        let project = &Project::locate(Sources::default())?;
+        let (tarball, overlay) = (qemu::tarball(project)?, qemu::overlay(project)?);
+        check("qemu", "qemu", &tarball, &overlay)
+    }
+
+    #[test]
+    fn an_older_series_is_not_mixed_in() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        files::write(&folder.path().join("qemu/0001-old.patch"), "")?;
+        let project = Project::locate(Sources::default())?;
+        let error = export(&project, folder.path()).unwrap_err();
+        assert!(error.to_string().contains("qemu is not empty"), "{error}");
+        assert_eq!(files::list(folder.path())?.len(), 1);
+        Ok(())
+    }
+}

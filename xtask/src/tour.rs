@@ -1,0 +1,123 @@
+//! A tour of Veil's protections. Each verdict is judged from what the VM did, and a bad one ends
+//! the tour, so the tour is also a test.
+
+mod stage;
+
+use anyhow::{Result, ensure};
+use veil_abi::{layout, svsm};
+
+use crate::fixtures;
+use crate::project::Project;
+use stage::Stage;
+
+/// What `veilctl run` exits with when the VM is stopped for a violation.
+const STATUS_VIOLATION: i32 = 125;
+
+pub fn give(project: &Project) -> Result<()> {
+    let module = fixtures::hostile_module(project)?;
+    println!("\n1. Linux boots under the monitor, on an emulated SEV-SNP processor\n");
+    let stage = &mut Stage::boot(project, &module)?;
+    levels(stage)?;
+    println!("2. The owner verifies the VM from outside\n");
+    attestation(stage)?;
+    println!("3. An intruder with root covers their tracks\n");
+    audit_log(stage)?;
+    println!("4. The intruder takes over the kernel, and goes for the monitor\n");
+    isolation(stage)?;
+    println!(
+        "Every protection held. To try things yourself:\n\n  \
+         cargo xtask run -- sh                 a root shell in a new VM\n  \
+         target/veil/bin/veilctl init DIR      a project of your own"
+    );
+    Ok(())
+}
+
+fn verdict(held: bool, claim: &str) -> Result<()> {
+    ensure!(held, "the tour expected this, but it is not so: {claim}");
+    println!("  => {claim}\n");
+    Ok(())
+}
+
+fn levels(stage: &mut Stage) -> Result<()> {
+    let messages = stage.guest("dmesg | grep VMPL")?;
+    let status = stage.guest("veil status")?;
+    verdict(
+        messages.succeeded_with("SNP running at VMPL3") && status.succeeded_with("log"),
+        "Linux has the least privileged of four levels. Veil runs above it.",
+    )
+}
+
+fn attestation(stage: &mut Stage) -> Result<()> {
+    let refused = stage.owner("attest")?.failed_with("--trust-emulator");
+    verdict(refused, "An emulator does not pass for AMD's hardware.")?;
+
+    let accepted = stage.owner("attest --trust-emulator")?;
+    verdict(
+        accepted.succeeded_with("VMPL1"),
+        "With the test root allowed, the VM proves which image it booted.",
+    )?;
+
+    let other_image = stage.owner("attest --trust-emulator --set log.mode=batched")?;
+    verdict(
+        other_image.failed_with("digest"),
+        "An owner who expects even one other setting refuses this VM.",
+    )?;
+
+    let stranger = stage.owner("attest --trust-emulator --key stranger/keys/owner.key")?;
+    verdict(
+        stranger.failed_with("key"),
+        "The VM refuses anyone but its owner.",
+    )
+}
+
+fn audit_log(stage: &mut Stage) -> Result<()> {
+    let own_log = "/var/log/audit/audit.log";
+    stage.guest("auditd && auditctl -a always,exit -F arch=b64 -S execve")?;
+    stage.guest("/bin/cp /bin/busybox /root/backdoor")?;
+    let search = format!("grep -m1 'EXECVE.*backdoor' {own_log}");
+    let recorded = stage.guest(&format!("until {search}; do sleep 0.1; done"))?;
+    verdict(
+        recorded.succeeded_with("/root/backdoor"),
+        "auditd has recorded the deed, as on any Linux.",
+    )?;
+
+    stage.guest("auditctl -D && auditctl -e 0 >/dev/null")?;
+    stage.guest(&format!(
+        "kill -9 $(pidof auditd); rm {own_log}; dmesg -c >/dev/null"
+    ))?;
+    let wiped = stage.guest(&search)?.failed_with("No such file");
+    verdict(wiped, "Auditing is off, and the guest's own log is gone.")?;
+
+    let evidence = ["\"/root/backdoor\"", "op=remove_rule", "audit_enabled=0"];
+    let fetched = stage.owner_filtered("log fetch --trust-emulator", &evidence)?;
+    verdict(
+        evidence.iter().all(|words| fetched.succeeded_with(words)),
+        "Veil's log still has the deed, and the cover-up too.",
+    )
+}
+
+fn isolation(stage: &mut Stage) -> Result<()> {
+    let monitor = format!("{:x}", layout::MONITOR.start);
+    stage.guest("insmod /mnt/share/hostile.ko")?;
+    stage.guest("kernel() { echo \"$@\" >/proc/hostile && cat /proc/hostile; }")?;
+    let own = stage.guest("kernel own")?.text.trim().to_owned();
+    let read = stage.guest(&format!("kernel read {own}"))?;
+    let rescinded = stage.guest(&format!("kernel pvalidate {own}"))?;
+    verdict(
+        read.status == 0 && rescinded.text.starts_with("0 "),
+        "The module can read a page of Linux's own, and have the monitor invalidate it.",
+    )?;
+
+    let request = stage.guest(&format!("kernel pvalidate {monitor}"))?;
+    let refusal = format!("{:x} ", svsm::Error::BAD_ADDRESS.0);
+    verdict(
+        request.text.starts_with(&refusal),
+        "The same request for a page of the monitor's is refused: bad address.",
+    )?;
+
+    let read = stage.guest_or_end(&format!("kernel read {monitor}"))?;
+    verdict(
+        read.status == STATUS_VIOLATION && read.text.contains(&monitor),
+        "Reading that page stops the VM, and Linux never sees a byte of it.",
+    )
+}

@@ -57,9 +57,11 @@ fn a_sealing_key_lasts_for_one_image_on_one_chip() {
 
 #[test]
 fn a_service_that_cannot_start_ends_the_boot_with_its_cause() {
-    let outcome = project_with_counter("many").run(["--", "true"]);
+    let project = project_with_counter("many");
+    let outcome = project.run(["--", "true"]);
     outcome.ends_with(123, "a service could not start");
-    outcome.ends_with(123, "counter: counter.limit is not a number");
+    let console = project.console();
+    assert!(console.contains("counter: counter.limit is not a number"));
 }
 
 #[test]

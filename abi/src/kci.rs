@@ -113,6 +113,7 @@ pub struct KciItem {
 pub struct KciPlacement {
     /// By Linux's `enum mod_mem_type`.
     pub bases: [u64; 7],
+    pub sizes: [u64; 7],
     pub per_cpu: u64,
     /// The length of the array of [`KciPatch`].
     pub sites: u64,

@@ -1,5 +1,6 @@
 //! Generates the kernel's C headers from abi/, so that no number or layout is written twice.
 
+mod kci;
 mod log;
 mod writer;
 
@@ -10,8 +11,8 @@ use veil_abi::{Level, call, device, svsm};
 use writer::{Header, constants, structure};
 
 /// Each header, by its place in the kernel's tree.
-pub fn all() -> [(PathBuf, String); 2] {
-    [calls(), log::header()].map(Header::finish)
+pub fn all() -> [(PathBuf, String); 3] {
+    [calls(), log::header(), kci::header()].map(Header::finish)
 }
 
 fn calls() -> Header {
@@ -22,7 +23,8 @@ fn calls() -> Header {
         PROTOCOL, PROTOCOL_VERSION, LEND_BLOCK, BLOCK_SIZE, MAX_PAYLOAD,
         STATE_IDLE, STATE_PENDING, STATE_DONE,
         POLLER_NONE, POLLER_AWAKE, POLLER_ASLEEP,
-        SERVICE_HOST, SERVICE_LOG, SERVICE_FIRST_CUSTOM, HOST_STATUS, HOST_CHANNEL,
+        SERVICE_HOST, SERVICE_LOG, SERVICE_KCI, SERVICE_FIRST_CUSTOM,
+        HOST_STATUS, HOST_CHANNEL,
         STATUS_OK, STATUS_BAD_VERSION, STATUS_NO_SERVICE, STATUS_NO_CALL, STATUS_BAD_REQUEST,
         STATUS_DENIED, STATUS_BUSY, STATUS_FULL, STATUS_TOO_LARGE,
     );

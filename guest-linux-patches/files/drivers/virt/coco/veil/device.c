@@ -40,6 +40,9 @@ static long veil_ioctl_call(struct veil_device_call __user *argument)
 	/* Otherwise a program could forge the kernel's audit records. */
 	if (call.service == VEIL_SERVICE_LOG)
 		return -EPERM;
+	/* Or take a running module's text away. */
+	if (call.service == VEIL_SERVICE_KCI)
+		return -EPERM;
 	if (call.request_size > VEIL_MAX_PAYLOAD)
 		return -EMSGSIZE;
 

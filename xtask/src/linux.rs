@@ -19,6 +19,7 @@ pub const PACKAGES: &[&str] = &[
     "bc",
     "bison",
     "flex",
+    "kmod",
     "libelf-dev",
     "libssl-dev",
     "lz4",
@@ -26,6 +27,8 @@ pub const PACKAGES: &[&str] = &[
     "perl",
 ];
 
+/// The built modules, unsigned, as they would lie in /lib/modules. `veilctl` signs them.
+const GUEST_MODULES: &str = "share/veil/guest/modules";
 /// Where the tree for building modules is installed.
 const MODULE_TREE: &str = "share/veil/linux";
 /// In that tree: what the kernel was built from.
@@ -78,6 +81,7 @@ pub fn build(project: &Project) -> Result<()> {
         let image = tree.build().join("arch/x86/boot/bzImage");
         files::copy(&image, &out.join("bzImage"))?;
         export_module_tree(&tree, &out.join("tree"))?;
+        export_modules(&tree, out)?;
         let origin = format!(
             "version: {version}\ntarball sha256: {}\ncompiler: {compiler}\nbuild key: {}\n",
             tarball.sha256,
@@ -159,10 +163,30 @@ fn export_module_tree(tree: &WorkTree, out: &Path) -> Result<()> {
     files::copy(&tree.build().join(".config"), &out.join(".config"))
 }
 
+/// Leaves them in `out`/lib/modules, with the indexes that modprobe reads.
+fn export_modules(tree: &WorkTree, out: &Path) -> Result<()> {
+    let mut install = make(tree);
+    install.arg(format!("INSTALL_MOD_PATH={}", out.display()));
+    install.arg("modules_install").read()?;
+    let release = make(tree).args(["-s", "kernelrelease"]).read()?;
+    let folder = out.join("lib/modules").join(release.trim());
+    // Without depmod, Kbuild only warns.
+    ensure!(
+        folder.join("modules.dep").exists(),
+        "depmod made no index of the modules: install kmod"
+    );
+    // This link would name the build's folder.
+    Ok(fs::remove_file(folder.join("build"))?)
+}
+
 fn install(project: &Project, built: &Path) -> Result<()> {
     let _lock = cache::lock(project, "linux-install")?;
     let image = project.installed("share/veil/guest/bzImage");
     files::copy(&built.join("bzImage"), &image)?;
+    files::mirror(
+        &built.join("lib/modules"),
+        &project.installed(GUEST_MODULES),
+    )?;
     let tree = module_tree(project);
     let origin = files::read(&built.join(ORIGIN))?;
     if !fs::read(tree.join(ORIGIN)).is_ok_and(|installed| installed == origin) {

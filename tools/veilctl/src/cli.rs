@@ -7,7 +7,7 @@ use std::{io, iter};
 use anyhow::Result;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
 
-use crate::commands::{self, attest, build, call, init, key, measure, run};
+use crate::commands::{self, attest, build, call, init, key, measure, module, run};
 use crate::config::Override;
 use crate::project::ProjectOptions;
 use crate::target::{TargetOptions, Vm};
@@ -49,6 +49,9 @@ enum Command {
         #[command(flatten)]
         target: TargetOptions,
     },
+    /// Sign kernel modules, and check them as the VM will
+    #[command(subcommand)]
+    Module(module::Command),
     /// Make keys for readers of the log
     #[command(subcommand)]
     Key(key::Command),
@@ -97,6 +100,7 @@ impl Cli {
             Command::Attest(options) => attest::run(project, &options)?,
             Command::Call(options) => call::run(project, &options)?,
             Command::Key(command) => key::run(&command)?,
+            Command::Module(command) => return module::run(project, &command),
             Command::Run(options) => return run::run(project, &options).map(ExitCode::from),
             Command::Log { command, target } => {
                 return veil_log_owner::run(command, &Vm::new(project, &target)?);

@@ -11,6 +11,7 @@ use veil_igvm::{Image, LaunchDigest, Policy, Program, Trusted};
 use zerocopy::FromZeros;
 
 use crate::linux::{BootFile, Linux};
+use crate::modules::certificates;
 use crate::project::{Project, installed};
 use crate::{files, keys};
 
@@ -90,9 +91,16 @@ fn boot_config(
     }
     boot.reader_key_count = config.keys.readers.0.len() as u8;
 
-    let settings = config.settings();
-    put_text(&mut boot.settings, &settings.join("\n")).context("firmware.settings")?;
+    let mut settings = config.settings();
     inputs.0.push(format!("settings: {}", settings.join(" ")));
+    for certificate in &linux.certificates {
+        inputs.0.push(format!("kci.certificates: {certificate}"));
+    }
+    if config.kci.enabled {
+        settings.push(certificates::setting(&linux.certificates));
+    }
+    put_text(&mut boot.settings, &settings.join("\n"))
+        .context("kci.certificates, kci.deny and firmware.settings")?;
     if monitor == Monitor::Present {
         boot.service_memory = config.service_memory();
         boot.service_cpus = config.service_cpus();

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use p384::SecretKey;
 use p384::elliptic_curve::Generate;
 use p384::elliptic_curve::sec1::ToSec1Point;
@@ -38,6 +38,11 @@ pub fn read_public(path: &Path) -> Result<p384::PublicKey> {
 }
 
 fn read(path: &Path) -> Result<Key> {
+    read_pem(path, decode)
+}
+
+/// Gives `decode` the label and the text of the file's first key.
+pub(crate) fn read_pem<T>(path: &Path, decode: fn(&str, &str) -> Result<T>) -> Result<T> {
     let text = Zeroizing::new(files::read_text(path)?);
     // OpenSSL may put the curve's name, or a certificate, before the key.
     let mut lines = text.lines().map(str::trim).enumerate();
@@ -57,24 +62,31 @@ fn read(path: &Path) -> Result<Key> {
         .map(str::trim)
         .filter(|it| !it.is_empty())
         .collect();
-    decode(label, &lines).with_context(|| format!("{}:{}", path.display(), index + 1))
+    let key = cut_out(label, &lines).and_then(|pem| decode(label, &pem));
+    key.with_context(|| format!("{}:{}", path.display(), index + 1))
 }
 
-fn decode(label: &str, lines: &[&str]) -> Result<Key> {
+fn cut_out(label: &str, lines: &[&str]) -> Result<Zeroizing<String>> {
     let end = lines.iter().position(|line| line.starts_with("-----END "));
     let end = end.context("the key that starts here is cut short: it has no END line")?;
-    let pem = Zeroizing::new(lines[..=end].join("\n"));
+    ensure!(
+        label != "ENCRYPTED PRIVATE KEY",
+        "the key has a password; `openssl pkey` can remove it"
+    );
+    Ok(Zeroizing::new(lines[..=end].join("\n")))
+}
+
+fn decode(label: &str, pem: &str) -> Result<Key> {
     let key = match label {
-        "PRIVATE KEY" => SecretKey::from_pkcs8_pem(&pem)
+        "PRIVATE KEY" => SecretKey::from_pkcs8_pem(pem)
             .map(Key::Private)
             .map_err(|it| it.to_string()),
-        "EC PRIVATE KEY" => SecretKey::from_sec1_pem(&pem)
+        "EC PRIVATE KEY" => SecretKey::from_sec1_pem(pem)
             .map(Key::Private)
             .map_err(|it| it.to_string()),
-        "PUBLIC KEY" => p384::PublicKey::from_public_key_pem(&pem)
+        "PUBLIC KEY" => p384::PublicKey::from_public_key_pem(pem)
             .map(Key::Public)
             .map_err(|it| it.to_string()),
-        "ENCRYPTED PRIVATE KEY" => bail!("the key has a password; `openssl pkey` can remove it"),
         _ => Err(format!("its kind is {label:?}")),
     };
     key.map_err(|cause| anyhow!("the key is damaged, or is not on the curve P-384 ({cause})"))

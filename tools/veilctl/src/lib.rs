@@ -10,6 +10,7 @@ mod image;
 pub mod keys;
 mod linux;
 mod module_certificate;
+mod modules;
 mod project;
 mod status;
 mod target;

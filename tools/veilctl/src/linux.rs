@@ -7,7 +7,13 @@ use anyhow::{Context, Result, bail, ensure};
 use cpio::newc;
 
 use crate::files;
+use crate::modules::certificates::{self, Certificate};
+use crate::modules::guest::{self, Signatures};
 use crate::project::{Project, installed};
+
+const DEFAULT_KERNEL: &str = "share/veil/guest/bzImage";
+/// Where the kernel finds the certificates when it checks modules itself.
+const CERTIFICATES: &str = "etc/veil/module-certificates.der";
 
 #[derive(clap::Args)]
 pub struct LinuxOptions {
@@ -27,34 +33,75 @@ pub struct BootFile {
 
 pub struct Linux {
     pub kernel: BootFile,
-    /// With `guest.run` added. Empty if there is none.
+    /// With the certificates, the signed modules and `guest.run` added. Empty if there is none.
     pub initrd: BootFile,
     /// Whether both come from the install tree.
     pub is_default: bool,
+    pub certificates: Vec<Certificate>,
+    /// Of the modules that were added.
+    pub signatures: Option<Signatures>,
 }
 
 impl Linux {
     pub fn load(project: &Project, options: &LinuxOptions) -> Result<Self> {
         let guest = &project.config.guest;
-        let choose = |option: &Option<PathBuf>, key: &Option<PathBuf>| {
-            option.clone().or_else(|| Some(project.path(key.as_ref()?)))
-        };
-        let kernel = choose(&options.kernel, &guest.kernel);
-        let initrd = choose(&options.initrd, &guest.initrd);
-        let is_default = kernel.is_none() && initrd.is_none();
-
-        let kernel = read(kernel, "share/veil/guest/bzImage").context("kernel")?;
-        check_kernel(&kernel.bytes).with_context(|| kernel.source.display().to_string())?;
-        let mut initrd = read(initrd, "share/veil/guest/initrd.img").context("initrd")?;
-        if !guest.run.is_empty() {
-            append_script(&mut initrd.bytes, &guest.run)?;
-        }
-        Ok(Self {
-            kernel,
-            initrd,
+        let initrd = choose(project, &options.initrd, &guest.initrd);
+        let is_default = options.kernel.is_none() && guest.kernel.is_none() && initrd.is_none();
+        let mut linux = Self {
+            kernel: load_kernel(project, &options.kernel)?,
+            initrd: read(initrd, "share/veil/guest/initrd.img").context("initrd")?,
             is_default,
-        })
+            certificates: Vec::new(),
+            signatures: None,
+        };
+        // A foreign image can be run from outside any project, where there are no keys.
+        if project.exists() {
+            linux.certificates = certificates::of_project(project)?;
+        }
+        if !linux.initrd.bytes.is_empty() || !guest.run.is_empty() {
+            linux.complete_initrd(project)?;
+        }
+        Ok(linux)
     }
+
+    fn complete_initrd(&mut self, project: &Project) -> Result<()> {
+        let config = &project.config;
+        let mut entries = Vec::from(["etc", "etc/veil"].map(Entry::folder));
+        if !config.guest.run.is_empty() {
+            let script = config.guest.run.clone().into_bytes();
+            entries.push(Entry::file("etc/veil/run", 0o755, script));
+        }
+        let certificates = self.certificates.iter().flat_map(|it| it.der.clone());
+        entries.push(Entry::file(CERTIFICATES, 0o644, certificates.collect()));
+        if project.exists() && config.kci.add_modules && self.kernel.is_veils_kernel() {
+            let signatures = guest::add_modules(project, &self.certificates, &mut entries)?;
+            self.signatures = Some(signatures);
+        }
+        append(&mut self.initrd.bytes, &entries)
+    }
+}
+
+impl BootFile {
+    /// Whether this is the install tree's kernel, or a copy of it.
+    pub fn is_veils_kernel(&self) -> bool {
+        read(None, DEFAULT_KERNEL).is_ok_and(|veils| veils.bytes == self.bytes)
+    }
+
+    pub fn kernel_release(&self) -> Result<&[u8]> {
+        let source = self.source.display();
+        release(&self.bytes).with_context(|| format!("{source}: its header names no release"))
+    }
+}
+
+pub fn load_kernel(project: &Project, option: &Option<PathBuf>) -> Result<BootFile> {
+    let chosen = choose(project, option, &project.config.guest.kernel);
+    let kernel = read(chosen, DEFAULT_KERNEL).context("kernel")?;
+    check_kernel(&kernel.bytes).with_context(|| kernel.source.display().to_string())?;
+    Ok(kernel)
+}
+
+fn choose(project: &Project, option: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<PathBuf> {
+    option.clone().or_else(|| Some(project.path(key.as_ref()?)))
 }
 
 fn read(chosen: Option<PathBuf>, default: &str) -> Result<BootFile> {
@@ -99,20 +146,49 @@ fn check_kernel(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// What `uname -r` will say. The header points to a text that starts with it.
+fn release(kernel: &[u8]) -> Option<&[u8]> {
+    let offset = u16::from_le_bytes(*kernel.get(0x20e..)?.first_chunk()?);
+    let text = kernel.get(usize::from(offset) + 0x200..);
+    text.filter(|_| offset != 0)?
+        .split(|byte| b" \0".contains(byte))
+        .next()
+}
+
+/// A file or folder that is added to the initrd.
+pub struct Entry {
+    name: String,
+    mode: u32,
+    bytes: Vec<u8>,
+}
+
+impl Entry {
+    pub fn folder(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            mode: 0o40755,
+            bytes: Vec::new(),
+        }
+    }
+
+    pub fn file(name: impl Into<String>, permissions: u32, bytes: Vec<u8>) -> Self {
+        Self {
+            name: name.into(),
+            mode: 0o100000 | permissions,
+            bytes,
+        }
+    }
+}
+
 /// Linux unpacks one archive after another, if each starts at a multiple of four bytes.
-fn append_script(initrd: &mut Vec<u8>, script: &str) -> Result<()> {
+fn append(initrd: &mut Vec<u8>, entries: &[Entry]) -> Result<()> {
     // The zeros also tell Linux's LZ4 reader that a compressed archive has ended.
     initrd.resize(initrd.len().next_multiple_of(4) + 4, 0);
-    let entries = [
-        ("etc", 0o40755, ""),
-        ("etc/veil", 0o40755, ""),
-        ("etc/veil/run", 0o100755, script),
-    ];
-    for (name, mode, text) in entries {
+    for Entry { name, mode, bytes } in entries {
         let mut entry = newc::Builder::new(name)
-            .mode(mode)
-            .write(&mut *initrd, text.len().try_into()?);
-        entry.write_all(text.as_bytes())?;
+            .mode(*mode)
+            .write(&mut *initrd, bytes.len().try_into()?);
+        entry.write_all(bytes)?;
         entry.finish()?;
     }
     newc::trailer(initrd)?;

@@ -11,6 +11,9 @@ pub const CONFIG_FILE: &str = "veil.toml";
 pub const IMAGE_FILE: &str = "veil.igvm";
 pub const OWNER_KEY_FILE: &str = "keys/owner.key";
 pub const OWNER_PUBLIC_KEY_FILE: &str = "keys/owner.pub";
+pub const MODULE_KEY_FILE: &str = "keys/module.key";
+pub const MODULE_CERTIFICATE_FILE: &str = "keys/module.crt";
+pub const SIGNATURES_FILE: &str = "veil.signatures";
 
 #[derive(clap::Args)]
 pub struct ProjectOptions {
@@ -63,6 +66,10 @@ impl Project {
             config,
             exists,
         })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.exists
     }
 
     pub fn require(&self) -> Result<()> {

@@ -85,6 +85,15 @@ impl<'a> Vm<'a> {
         })
     }
 
+    pub fn project(&self) -> &Project {
+        &self.project
+    }
+
+    /// With `--digest`, the image may come from another config than the project's.
+    pub fn expects_kci(&self) -> bool {
+        self.options.digest.is_none() && self.project.config.kci.enabled
+    }
+
     fn work_out_expectations(&self) -> Result<Expectations> {
         let (digest, inputs) = match self.options.digest {
             Some(digest) => (digest, vec!["--digest".into()]),

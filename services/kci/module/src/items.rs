@@ -48,6 +48,8 @@ pub enum Item<'a> {
         address: u64,
         key: u64,
         tail: bool,
+        /// The second byte of a conditional jump's opcode.
+        condition: Option<u8>,
     },
 }
 
@@ -161,14 +163,18 @@ impl Pass<'_, '_> {
         let address = self.follow(table, entry, 0)?;
         let key = self.follow(table, entry, 1)?;
         let tail = key & STATIC_CALL_SITE_TAIL != 0;
-        let size = match (&*self.code(address, 2)?, tail) {
-            ([CALL, _], false) | ([JMP32, _], true) => 5,
-            ([0x0f, 0x80..=0x8f], true) => 6,
+        let (size, condition) = match (&*self.code(address, 2)?, tail) {
+            ([CALL, _], false) | ([JMP32, _], true) => (5, None),
+            (&[0x0f, opcode @ 0x80..=0x8f], true) => (6, Some(opcode)),
             _ => return Err(table.bad_entry(entry, "is not the call or jump that it claims")),
         };
         self.code(address, size)?;
         let key = key & !KEY_FLAGS;
-        self.surroundings
-            .found(Item::StaticCall { address, key, tail })
+        self.surroundings.found(Item::StaticCall {
+            address,
+            key,
+            tail,
+            condition,
+        })
     }
 }

@@ -35,7 +35,7 @@ pub use trust::{Fingerprint, ModuleHash, Trust};
 pub use verify::{Approval, Checked, Verifier};
 
 /// The most bytes in a module's file, uncompressed, and in each of its parts in memory.
-pub const MAX_FILE_SIZE: usize = 128 << 20;
+pub const MAX_FILE_SIZE: usize = veil_abi::kci::KCI_MAX_FILE_SIZE as usize;
 pub const MAX_SECTIONS: usize = 4096;
 
 const PAGE_SIZE: usize = 0x1000;

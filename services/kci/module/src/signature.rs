@@ -27,11 +27,22 @@ const DATA: Oid = Oid::new_unwrap("1.2.840.113549.1.7.1");
 const SIGNED_DATA: Oid = Oid::new_unwrap("1.2.840.113549.1.7.2");
 const RSA: Oid = Oid::new_unwrap("1.2.840.113549.1.1.1");
 
-const COMPRESSORS: [(&[u8], &str); 3] = [
-    (b"\x1f\x8b", "gzip"),
-    (b"\xfd7zXZ\0", "xz"),
-    (b"\x28\xb5\x2f\xfd", "zstd"),
-];
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compressor {
+    Gzip,
+    Xz,
+    Zstd,
+}
+
+impl Display for Compressor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gzip => "gzip",
+            Self::Xz => "xz",
+            Self::Zstd => "zstd",
+        })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HashKind {
@@ -179,10 +190,13 @@ pub fn split(file: &[u8]) -> Result<(&[u8], &[u8]), Refusal> {
     Ok(rest.split_at(content))
 }
 
-/// The name of the program that compressed the file, if one did.
-pub fn compressor(file: &[u8]) -> Option<&'static str> {
-    let found = COMPRESSORS.iter().find(|it| file.starts_with(it.0));
-    Some(found?.1)
+pub fn compressor(file: &[u8]) -> Option<Compressor> {
+    match file {
+        [0x1f, 0x8b, ..] => Some(Compressor::Gzip),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Compressor::Xz),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(Compressor::Zstd),
+        _ => None,
+    }
 }
 
 fn unsigned(file: &[u8]) -> Refusal {

@@ -1,9 +1,10 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use veil_abi::call::Role;
 use veil_verifier::{Attested, Target};
 
 use super::{print, say};
+use crate::modules::loaded::{self, Loaded};
 use crate::project::ProjectOptions;
 use crate::status::Status;
 use crate::target::{Patience, TargetOptions, Vm};
@@ -22,8 +23,14 @@ pub struct Options {
 }
 
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
-    let mut connection = Vm::new(project, &options.target)?.connect(options.patience.timeout())?;
+    let vm = Vm::new(project, &options.target)?;
+    let mut connection = vm.connect(options.patience.timeout())?;
     let status = Status::fetch(&mut connection)?;
+    let has_kci = status.get("kci", "state") == Some("on");
+    let modules = match has_kci {
+        true => loaded::fetch(&mut connection, vm.project())?,
+        false => Vec::new(),
+    };
     let role = match connection.role() {
         Role::Owner => "owner",
         Role::Reader => "reader",
@@ -31,14 +38,27 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let attested = connection.attested();
     let warnings = warnings(attested, &status);
     if options.json {
-        print_json(attested, role, &status, &warnings)?;
+        print_json(attested, role, &status, &modules, &warnings)?;
     } else {
-        print_text(attested, role, &status)?;
+        print_text(attested, role, &status, &modules)?;
     }
     for warning in warnings {
         say(format_args!("warning: {warning}"));
     }
+    ensure!(
+        has_kci || !vm.expects_kci(),
+        "kci.enabled is on, but the VM's service host has no kci service"
+    );
+    ensure!(
+        !has_kci || is_locked(&status),
+        "kci is on, but the kernel's code is not locked: Linux is still starting, or lacks Veil's \
+         patches and needs kci.enabled=false"
+    );
     Ok(())
+}
+
+fn is_locked(status: &Status) -> bool {
+    status.get("kci", "locked") == Some("true")
 }
 
 fn has_host_access(status: &Status) -> bool {
@@ -66,7 +86,7 @@ fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
         .collect()
 }
 
-fn print_text(attested: &Attested, role: &str, status: &Status) -> Result<()> {
+fn print_text(attested: &Attested, role: &str, status: &Status, modules: &[Loaded]) -> Result<()> {
     let (report, endorsement) = (attested.report(), attested.endorsement());
     let root = endorsement.root.name();
     let facts = [
@@ -97,10 +117,26 @@ fn print_text(attested: &Attested, role: &str, status: &Status) -> Result<()> {
             print(format_args!("            {service}.{key} = {value}"))?;
         }
     }
+    for module in modules {
+        print(format_args!("module    {}", module.name))?;
+        print(format_args!("            hash   {}", module.hash))?;
+        let subject = module.subject.as_ref().map(|it| format!(" ({it})"));
+        let subject = subject.unwrap_or_default();
+        print(format_args!(
+            "            signer {}{subject}",
+            module.signer
+        ))?;
+    }
     Ok(())
 }
 
-fn print_json(attested: &Attested, role: &str, status: &Status, warnings: &[&str]) -> Result<()> {
+fn print_json(
+    attested: &Attested,
+    role: &str,
+    status: &Status,
+    modules: &[Loaded],
+    warnings: &[&str],
+) -> Result<()> {
     let (report, endorsement) = (attested.report(), attested.endorsement());
     print(json!({
         "digest": hex::encode(attested.digest()),
@@ -117,6 +153,8 @@ fn print_json(attested: &Attested, role: &str, status: &Status, warnings: &[&str
         "role": role,
         "host_access": has_host_access(status),
         "services": status.0,
+        "locked": is_locked(status),
+        "modules": modules,
         "warnings": warnings,
     }))
 }

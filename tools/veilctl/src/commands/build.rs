@@ -46,6 +46,7 @@ impl ImageOptions {
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let project = Project::open(project)?;
     check_owner_key(&project)?;
+    warn_of_idle_denials(&project, options.image.monitor());
     let linux = Linux::load(&project, &options.image.linux)?;
     let built = image::build(&project, &linux, options.image.monitor())?;
     let output = options
@@ -53,18 +54,21 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         .clone()
         .unwrap_or_else(|| project.path(IMAGE_FILE));
 
-    // With guest.run added, the measured initrd exists nowhere else, and a host will need it.
+    // With its additions, the measured initrd exists nowhere else, and a host will need it.
     let mut initrd = linux.initrd.source;
-    if !project.config.guest.run.is_empty() {
+    if !linux.initrd.bytes.is_empty() {
         let combined = output.with_extension("initrd");
         ensure!(
             combined != output && combined.canonicalize().ok() != initrd.canonicalize().ok(),
-            "{} is where the initrd with guest.run goes: name the image with --output",
+            "{} is where the completed initrd goes: name the image with --output",
             combined.display()
         );
         files::replace(&combined, &linux.initrd.bytes)?;
         say(format_args!("wrote {}", combined.display()));
         initrd = combined;
+    }
+    if let Some(signatures) = &linux.signatures {
+        signatures.save(&project)?;
     }
     files::replace(&output, &built.igvm)?;
     say(format_args!("wrote {}", output.display()));
@@ -80,6 +84,13 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         }));
     }
     print(digest)
+}
+
+pub fn warn_of_idle_denials(project: &Project, monitor: Monitor) {
+    let kci = &project.config.kci;
+    if !kci.deny.is_empty() && (!kci.enabled || monitor == Monitor::Absent) {
+        say("warning: kci.deny has no effect while kci is off");
+    }
 }
 
 /// An owner who replaced only one half of the key would start a VM that locks them out.

@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use p384::SecretKey;
 
 use super::say;
-use crate::project::{CONFIG_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, ProjectOptions};
+use crate::project::{
+    CONFIG_FILE, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE,
+    ProjectOptions,
+};
 use crate::{config, files, keys, module_certificate};
 
 const IGNORED: &str = "/keys/*.key\n/veil.igvm\n/veil.initrd\n";
@@ -30,8 +33,8 @@ pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
         |key| keys::to_pem(&key.public_key()),
     )?;
     make_pair(
-        &folder.join("keys/module.key"),
-        &folder.join("keys/module.crt"),
+        &folder.join(MODULE_KEY_FILE),
+        &folder.join(MODULE_CERTIFICATE_FILE),
         module_certificate::issue,
     )?;
     for (name, text) in [(".gitignore", IGNORED), (CONFIG_FILE, config::TEMPLATE)] {

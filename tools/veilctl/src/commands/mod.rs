@@ -6,6 +6,7 @@ pub mod call;
 pub mod init;
 pub mod key;
 pub mod measure;
+pub mod module;
 pub mod run;
 
 use std::fmt::Display;

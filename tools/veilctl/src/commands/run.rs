@@ -7,7 +7,7 @@ use std::process;
 use anyhow::{Context, Result};
 use veil_launcher::{Boot, HostAccess, RunOptions};
 
-use super::build::{ImageOptions, check_owner_key};
+use super::build::{ImageOptions, check_owner_key, warn_of_idle_denials};
 use super::say;
 use crate::linux::Linux;
 use crate::project::{IMAGE_FILE, Project, ProjectOptions, installed};
@@ -31,6 +31,7 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
     if options.igvm.is_none() {
         project.require()?;
         check_owner_key(&project)?;
+        warn_of_idle_denials(&project, options.image.monitor());
     }
     let linux = Linux::load(&project, &options.image.linux)?;
     let igvm = match &options.igvm {
@@ -43,7 +44,7 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
     };
     if project_options.overrides.is_empty()
         && options.boots_the_project_as_it_is()
-        && let Err(error) = files::replace(&project.path(IMAGE_FILE), &igvm)
+        && let Err(error) = save(&project, &igvm, &linux)
     {
         say(format_args!("warning: {error:#}"));
     }
@@ -65,6 +66,13 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
         host_access,
     };
     veil_launcher::run(&options.launch, &boot)
+}
+
+fn save(project: &Project, igvm: &[u8], linux: &Linux) -> Result<()> {
+    if let Some(signatures) = &linux.signatures {
+        signatures.save(project)?;
+    }
+    files::replace(&project.path(IMAGE_FILE), igvm)
 }
 
 impl Options {

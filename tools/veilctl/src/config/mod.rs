@@ -1,5 +1,6 @@
 //! veil.toml.
 
+mod kci;
 mod log;
 mod overrides;
 mod values;
@@ -9,8 +10,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use serde::Deserialize;
+use veil_abi::kci::KCI_MEMORY;
 use veil_verifier::{Tcb, printable};
 
+pub use self::kci::Kci;
 pub use self::log::{Log, Mode};
 pub use self::overrides::Override;
 use self::values::{CommandLine, Readers, Settings, Size, Version};
@@ -32,6 +35,8 @@ pub struct Config {
     pub policy: Policy,
     #[serde(default)]
     pub log: Log,
+    #[serde(default)]
+    pub kci: Kci,
     #[serde(default)]
     pub firmware: Firmware,
 }
@@ -111,6 +116,7 @@ impl Config {
     pub fn settings(&self) -> Vec<String> {
         let mut settings = vec![format!("guest.host_access={}", self.guest.host_access)];
         settings.extend(self.log.settings());
+        settings.extend(self.kci.settings());
         settings.extend(
             self.firmware
                 .settings
@@ -122,7 +128,9 @@ impl Config {
     }
 
     pub fn service_memory(&self) -> u64 {
-        self.firmware.memory.0 + if self.log.enabled { self.log.size.0 } else { 0 }
+        let log = if self.log.enabled { self.log.size.0 } else { 0 };
+        let kci = if self.kci.enabled { KCI_MEMORY } else { 0 };
+        self.firmware.memory.0 + log + kci
     }
 
     pub fn service_cpus(&self) -> u32 {
@@ -135,6 +143,11 @@ impl Config {
         if self.log.enabled {
             words.extend(["audit=1", "audit_backlog_limit=8192"]);
         }
+        // The kernel leaves to init whatever follows a `--` among the owner's words.
+        words.push(match self.kci.enabled {
+            true => "veil.kci=1",
+            false => "veil.kci=0",
+        });
         words.push(&self.guest.command_line.0);
         words.push(match self.guest.host_access {
             true => "veil.host_access=1",

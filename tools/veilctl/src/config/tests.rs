@@ -23,6 +23,8 @@ fn version_1_keeps_its_meaning() {
             "log.delay_ms=25",
             "log.spin_us=50",
             "log.strict_calls=42,257",
+            "kci.enabled=true",
+            &format!("kci.deny={}", "ab".repeat(48)),
             "counter.name=a b",
             "counter.step=2",
             "other.enabled=false",
@@ -30,12 +32,12 @@ fn version_1_keeps_its_meaning() {
     );
     assert_eq!(
         config.command_line(),
-        "console=ttyS0 panic=-1 quiet audit=1 audit_backlog_limit=8192 loglevel=7 mitigations=auto \
+        "console=ttyS0 panic=-1 quiet audit=1 audit_backlog_limit=8192 veil.kci=1 loglevel=7 mitigations=auto \
          veil.host_access=1"
     );
     assert_eq!(
         (config.service_memory(), config.service_cpus()),
-        ((5 << 30) + 8192, 1)
+        ((5 << 30) + KCI_MEMORY + 8192, 1)
     );
     assert_eq!(config.guest.run, "auditctl -e 1\nexec /srv/start\n");
     assert_eq!(config.keys.readers.0, [Path::new("siem.pub")]);
@@ -60,10 +62,11 @@ fn the_templates_examples_work_once_uncommented() {
 }
 
 #[test]
-fn a_log_that_is_off_takes_nothing() {
-    let config = parse(SAMPLE, &["log.enabled=false"]).unwrap();
+fn a_service_that_is_off_takes_nothing() {
+    let config = parse(SAMPLE, &["log.enabled=false", "kci.enabled=false"]).unwrap();
     assert_eq!((config.service_memory(), config.service_cpus()), (8192, 0));
     assert!(!config.command_line().contains("audit"));
+    assert!(config.command_line().contains(" veil.kci=0 "));
 }
 
 #[test]
@@ -109,6 +112,14 @@ fn a_mistake_is_named_with_its_line() {
             "keys",
             "readers = ['1','2','3','4','5','6','7','8','9']",
             "room for 8",
+        ),
+        ("guest", "command_line = 'veil.kci=0'", "kci.enabled alone"),
+        ("kci", "certificates = 'a.crt'", "expected a sequence"),
+        ("kci", "deny = ['ext4']", "96 hex digits"),
+        (
+            "firmware",
+            "settings = { kci.deny = '' }",
+            "the table [kci]",
         ),
         ("policy", "min_tcb = { ucode = 1 }", "unknown field `ucode`"),
         (

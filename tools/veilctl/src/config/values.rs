@@ -78,6 +78,8 @@ impl TryFrom<String> for CommandLine {
             Err("the command line has a control character")
         } else if line.contains("veil.host_access") {
             Err("veil.host_access is set by the key guest.host_access alone")
+        } else if line.contains("veil.kci") {
+            Err("veil.kci is set by the key kci.enabled alone")
         } else if !line.matches('"').count().is_multiple_of(2) {
             Err("the command line has a quote that is never closed")
         } else {
@@ -136,7 +138,7 @@ impl Settings {
                 "the setting {key:?} must be named by letters, digits, `.`, `_` and `-`"
             ));
         }
-        if let Some((table @ ("guest" | "log"), _)) = key.split_once('.') {
+        if let Some((table @ ("guest" | "kci" | "log"), _)) = key.split_once('.') {
             return Err(format!("the setting {key} belongs in the table [{table}]"));
         }
         let text = plain_text(&value).filter(|text| !text.contains(char::is_control));

@@ -1,0 +1,146 @@
+//! The certificates of the keys that may sign modules.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use p384::elliptic_curve::sec1::ToSec1Point;
+use rsa::pkcs1::RsaPublicKeyRef;
+use sha2::{Digest, Sha256};
+use veil_module::trust::{self, Hash, KEYS_SETTING, Key, PublicKey, RSA_BITS};
+use veil_verifier::printable;
+use x509_cert::der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION, SECP_384_R_1};
+use x509_cert::der::{Decode, DecodePem, Encode};
+use x509_cert::ext::pkix::SubjectKeyIdentifier;
+use x509_cert::spki::SubjectPublicKeyInfoOwned;
+
+use crate::files;
+use crate::project::Project;
+
+const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const END: &str = "-----END CERTIFICATE-----";
+
+#[derive(Clone)]
+pub struct Certificate {
+    path: PathBuf,
+    pub der: Vec<u8>,
+    /// Safe to print.
+    pub subject: String,
+    pub issuer: Vec<u8>,
+    pub serial: Vec<u8>,
+    pub key: Key,
+}
+
+impl fmt::Display for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let start = hex::encode(&self.key.fingerprint.0[..8]);
+        write!(
+            f,
+            "{} ({}, SHA-256 {start}...)",
+            self.path.display(),
+            self.subject
+        )
+    }
+}
+
+/// Those of `kci.certificates`, each once.
+pub fn of_project(project: &Project) -> Result<Vec<Certificate>> {
+    let mut all = Vec::<Certificate>::new();
+    for path in &project.config.kci.certificates {
+        for certificate in read(&project.path(path)).context("kci.certificates")? {
+            if all.iter().all(|known| known.der != certificate.der) {
+                all.push(certificate);
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// What tells the service of their keys.
+pub fn setting(certificates: &[Certificate]) -> String {
+    let keys: Vec<_> = certificates.iter().map(|it| it.key.to_string()).collect();
+    format!("{KEYS_SETTING}={}", keys.join(","))
+}
+
+/// One in DER, or all in a PEM file, which may also hold a key as Linux's signing_key.pem does.
+pub fn read(path: &Path) -> Result<Vec<Certificate>> {
+    let bytes = files::read(path)?;
+    let text = str::from_utf8(&bytes).unwrap_or_default();
+    let mut parsed = Vec::new();
+    for (start, _) in text.match_indices(BEGIN) {
+        let block = text[start..]
+            .split_inclusive(END)
+            .next()
+            .unwrap_or_default();
+        let lines: Vec<_> = block.lines().map(str::trim).collect();
+        parsed.push(x509_cert::Certificate::from_pem(lines.join("\n")));
+    }
+    if parsed.is_empty() {
+        ensure!(
+            !text.contains("KEY-----"),
+            "{}: this is a key, and its certificate is needed",
+            path.display()
+        );
+        parsed.push(x509_cert::Certificate::from_der(&bytes));
+    }
+    let certificates = parsed.into_iter().map(|parsed| {
+        let parsed = parsed.map_err(|it| anyhow!("not an X.509 certificate in PEM or DER ({it})"));
+        Certificate::new(path, &parsed?)
+    });
+    let certificates: Result<_> = certificates.collect();
+    certificates.with_context(|| path.display().to_string())
+}
+
+impl Certificate {
+    fn new(path: &Path, parsed: &x509_cert::Certificate) -> Result<Self> {
+        let (der, contents) = (parsed.to_der()?, &parsed.tbs_certificate);
+        let (issuer, serial) = (contents.issuer.to_der()?, contents.serial_number.as_bytes());
+        let by_issuer = trust::id_of_issuer(&issuer, serial);
+        let identifier = contents.get::<SubjectKeyIdentifier>()?;
+        let by_key = identifier.map(|(_, it)| trust::id_of_subject_key(it.0.as_bytes()));
+        let key = Key {
+            fingerprint: Hash(Sha256::digest(&der).into()),
+            ids: [by_issuer, by_key.unwrap_or(by_issuer)],
+            public: public_key(&contents.subject_public_key_info)?,
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            der,
+            subject: printable(contents.subject.to_string().as_bytes()),
+            issuer,
+            serial: serial.to_vec(),
+            key,
+        })
+    }
+}
+
+fn public_key(info: &SubjectPublicKeyInfoOwned) -> Result<PublicKey> {
+    let bytes = info.subject_public_key.raw_bytes();
+    let curve = info.algorithm.parameters.as_ref();
+    let (least, most) = RSA_BITS.into_inner();
+    match info.algorithm.oid {
+        RSA_ENCRYPTION => {
+            let key = RsaPublicKeyRef::try_from(bytes).context("its RSA key is damaged")?;
+            let modulus = key.modulus.as_bytes();
+            let public = PublicKey::Rsa {
+                modulus: modulus.to_vec(),
+                exponent: key.public_exponent.as_bytes().to_vec(),
+            };
+            let unused = modulus.first().map_or(0, |it| it.leading_zeros() as usize);
+            let bits = modulus.len() * 8 - unused;
+            ensure!(
+                RSA_BITS.contains(&bits),
+                "its RSA key has {bits} bits, and {least} to {most} are accepted"
+            );
+            ensure!(public.is_valid(), "its RSA key is not sound");
+            Ok(public)
+        }
+        ID_EC_PUBLIC_KEY if curve.and_then(|it| it.decode_as().ok()) == Some(SECP_384_R_1) => {
+            let key = p384::PublicKey::from_sec1_bytes(bytes).context("its key is damaged")?;
+            Ok(PublicKey::P384(
+                key.to_sec1_point(false).as_bytes().to_vec(),
+            ))
+        }
+        _ => bail!("its key is neither RSA of {least} to {most} bits nor ECDSA on P-384"),
+    }
+}

@@ -1,0 +1,161 @@
+//! The modules of Veil's own kernel. The install tree has them unsigned, and each project signs
+//! them on their way into its initrd.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha384};
+use veil_module::signature::HashKind;
+
+use super::certificates::Certificate;
+use super::signer::Signer;
+use crate::files;
+use crate::linux::Entry;
+use crate::project::{Project, SIGNATURES_FILE, installed};
+
+const INSTALLED: &str = "share/veil/guest/modules";
+/// The archive has no entry for `lib`: it would replace the link that many initrds have there.
+const IN_THE_GUEST: &str = "lib/modules";
+const VERSION: u32 = 1;
+
+/// With these, someone who lacks the private key can make the same initrd, and so the same digest.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Signatures {
+    version: u32,
+    /// The certificate's fingerprint.
+    signer: String,
+    /// What follows each module, in hex, by the module's hash.
+    trailers: BTreeMap<String, String>,
+}
+
+impl Signatures {
+    fn parse(text: &str) -> Result<Self> {
+        let value: serde_json::Value = serde_json::from_str(text)?;
+        let version = &value["version"];
+        ensure!(
+            *version == VERSION,
+            "this veilctl reads version {VERSION}, not {version}"
+        );
+        Ok(serde_json::from_value(value)?)
+    }
+
+    fn load(project: &Project, certificates: &[Certificate]) -> Result<Self> {
+        let path = project.path(SIGNATURES_FILE);
+        let signatures = Self::parse(&files::read_text(&path)?);
+        let signatures = signatures.with_context(|| path.display().to_string())?;
+        let mut fingerprints = certificates.iter().map(|it| it.key.fingerprint.to_string());
+        ensure!(
+            fingerprints.any(|it| it == signatures.signer),
+            "kci.certificates lacks the signer of {}",
+            path.display()
+        );
+        Ok(signatures)
+    }
+
+    pub fn save(&self, project: &Project) -> Result<()> {
+        let text = serde_json::to_string_pretty(self)? + "\n";
+        files::replace(&project.path(SIGNATURES_FILE), text.as_bytes())
+    }
+}
+
+pub fn add_modules(
+    project: &Project,
+    certificates: &[Certificate],
+    entries: &mut Vec<Entry>,
+) -> Result<Signatures> {
+    let key = project.path(&project.config.kci.signing_key);
+    let no_key = || {
+        format!(
+            "cannot sign the guest's modules without {}; to reach a VM without that key, use \
+             --digest, or the {SIGNATURES_FILE} that `veilctl build` wrote for its image",
+            key.display()
+        )
+    };
+    let signer = key
+        .exists()
+        .then(|| Signer::new(&key, certificates, "kci.certificates"));
+    let signer = signer
+        .transpose()
+        .context("cannot sign the guest's modules with kci.signing_key")?;
+    let mut signatures = match &signer {
+        Some(signer) => Signatures {
+            version: VERSION,
+            signer: signer.certificate.key.fingerprint.to_string(),
+            trailers: BTreeMap::new(),
+        },
+        None => Signatures::load(project, certificates).with_context(no_key)?,
+    };
+
+    let root = installed(INSTALLED)?;
+    for path in walk(&root)? {
+        let name = Path::new(IN_THE_GUEST).join(path.strip_prefix(&root)?);
+        let name = name.to_string_lossy();
+        let name = name.trim_end_matches('/');
+        if path.is_dir() {
+            entries.push(Entry::folder(name));
+            continue;
+        }
+        let mut bytes = files::read(&path)?;
+        if is_module(&path) {
+            let hash = hex::encode(Sha384::digest(&bytes));
+            if let Some(signer) = &signer {
+                let trailer = signer.trailer(&bytes, HashKind::Sha384)?;
+                signatures
+                    .trailers
+                    .insert(hash.clone(), hex::encode(trailer));
+            }
+            let trailer = signatures
+                .trailers
+                .get(&hash)
+                .and_then(|it| hex::decode(it).ok());
+            let trailer = trailer.with_context(|| format!("{SIGNATURES_FILE} lacks this {name}"));
+            bytes.extend(trailer.with_context(no_key)?);
+        }
+        entries.push(Entry::file(name, 0o644, bytes));
+    }
+    Ok(signatures)
+}
+
+/// Any one of the modules, which shows what the kernel asks of them all.
+pub fn sample() -> Result<Vec<u8>> {
+    let root = installed(INSTALLED)?;
+    let found = walk(&root)?.into_iter().find(|path| is_module(path));
+    files::read(&found.with_context(|| format!("{} holds no module", root.display()))?)
+}
+
+fn is_module(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "ko")
+}
+
+/// The folder and all below it, in an order that no file system can change.
+fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut found = vec![folder.to_owned()];
+    for entry in
+        fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?
+    {
+        match entry?.path() {
+            path if path.is_dir() => found.extend(walk(&path)?),
+            path => found.push(path),
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_signatures_is_read_and_another_is_named() {
+        let sample = include_str!("../../tests/samples/veil-1.signatures");
+        let signatures = Signatures::parse(sample).unwrap();
+        let trailer = hex::decode(signatures.trailers.values().next().unwrap()).unwrap();
+        assert!(trailer.ends_with(veil_module::signature::MARKER));
+        let error = Signatures::parse(r#"{"version": 2}"#).unwrap_err();
+        assert!(error.to_string().ends_with("version 1, not 2"), "{error}");
+    }
+}

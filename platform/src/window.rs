@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code, reason = "adds page tables")]
 
-use core::ops::Range;
+use core::ops::{Range, RangeInclusive};
+use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use veil_abi::layout::{LARGE_PAGE_SIZE, PAGE_SIZE};
 use x86_64::structures::paging::PageTableFlags as Flags;
@@ -19,8 +20,8 @@ const RESERVED: u64 = Flags::BIT_9.bits();
 
 /// Pages are numbered from the window's start.
 pub struct Window {
-    /// The lowest page tables, one after another.
-    entries: &'static mut [u64],
+    /// The lowest page tables, one after another. The processor sets bits in them too.
+    entries: &'static [AtomicU64],
 }
 
 impl Window {
@@ -29,17 +30,20 @@ impl Window {
         let mut new_tables = |count: usize| {
             let bytes = arena.take(count.checked_mul(PAGE_SIZE as usize)?).ok()?;
             bytes.fill(0);
-            Some((address_of(bytes), <[u64]>::mut_from_bytes(bytes).ok()?))
+            Some((
+                address_of(bytes),
+                <[AtomicU64]>::mut_from_bytes(bytes).ok()?,
+            ))
         };
         let link = |table: u64| table | (Flags::PRESENT | Flags::WRITABLE).bits();
         let count = size.div_ceil(LARGE_PAGE_SIZE as usize);
         let (first_table, entries) = new_tables(count)?;
         let (directory, links) = new_tables(1)?;
         for (index, entry) in links.get_mut(..count)?.iter_mut().enumerate() {
-            *entry = link(first_table + index as u64 * PAGE_SIZE);
+            *entry.get_mut() = link(first_table + index as u64 * PAGE_SIZE);
         }
         let (top, links) = new_tables(1)?;
-        links[0] = link(directory);
+        *links[0].get_mut() = link(directory);
         // SAFETY: the tables map nothing yet, and only `map` adds to them.
         unsafe { paging::attach(START, top) }?;
         Some(Self { entries })
@@ -52,22 +56,32 @@ impl Window {
     /// Gives the first of `pages` free pages. One more follows them, as a guard.
     pub fn reserve(&mut self, pages: usize) -> Option<usize> {
         let mut free = 0;
-        let last = self.entries.iter().position(|&entry| {
-            free = if entry == FREE { free + 1 } else { 0 };
+        let last = self.entries.iter().position(|entry| {
+            free = if entry.load(SeqCst) == FREE {
+                free + 1
+            } else {
+                0
+            };
             free > pages
         })?;
-        self.entries[last - pages..=last].fill(RESERVED);
+        self.fill(last - pages..=last, RESERVED);
         Some(last - pages)
     }
 
     pub fn unreserve(&mut self, first: usize, pages: usize) {
-        self.entries[first..=first + pages].fill(FREE);
+        self.fill(first..=first + pages, FREE);
+    }
+
+    fn fill(&mut self, pages: RangeInclusive<usize>, value: u64) {
+        for entry in &self.entries[pages] {
+            entry.store(value, SeqCst);
+        }
     }
 
     /// # Safety
     /// No Rust object lies in the frame.
     pub unsafe fn map(&mut self, page: usize, frame: Page) {
-        self.entries[page] = frame.address() | PRIVATE | DATA.bits();
+        self.entries[page].store(frame.address() | PRIVATE | DATA.bits(), SeqCst);
     }
 
     /// The mappings last until the next flush, and [`Self::runs`] still knows their frames.
@@ -75,17 +89,17 @@ impl Window {
     /// # Safety
     /// Nothing refers to these pages.
     pub unsafe fn unmap(&mut self, pages: Range<usize>) {
-        for entry in &mut self.entries[pages] {
-            *entry &= !Flags::PRESENT.bits();
+        for entry in &self.entries[pages] {
+            entry.fetch_and(!Flags::PRESENT.bits(), SeqCst);
         }
     }
 
     /// The frames behind some pages, with neighbours joined so that large pages can stay whole.
     pub fn runs(&self, pages: Range<usize>) -> impl Iterator<Item = Range<u64>> {
-        let frame = |entry: u64| entry & (ADDRESS_LIMIT - PAGE_SIZE);
+        let frame = |entry: &AtomicU64| entry.load(SeqCst) & (ADDRESS_LIMIT - PAGE_SIZE);
         let entries = self.entries.get(pages).unwrap_or_default();
-        let runs = entries.chunk_by(move |&low, &high| frame(low) + PAGE_SIZE == frame(high));
-        runs.map(move |run| frame(run[0])..frame(run[0]) + run.len() as u64 * PAGE_SIZE)
+        let runs = entries.chunk_by(move |low, high| frame(low) + PAGE_SIZE == frame(high));
+        runs.map(move |run| frame(&run[0])..frame(&run[0]) + run.len() as u64 * PAGE_SIZE)
     }
 }
 
@@ -97,7 +111,7 @@ mod tests {
     use crate::page::Size;
 
     fn window(pages: usize) -> Window {
-        let entries = std::vec![FREE; pages].leak();
+        let entries = std::vec::Vec::from_iter((0..pages).map(|_| AtomicU64::new(FREE))).leak();
         Window { entries }
     }
 

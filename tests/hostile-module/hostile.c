@@ -11,19 +11,37 @@
  *	rmpadjust ADDRESS ATTRIBUTES	-> the result
  *	msr REQUEST			-> the reply of the GHCB MSR protocol
  *	block BEGIN END WORD...		-> the header's first 4 words, after a switch
+ *	service BEGIN END ID CALL WORD...
+ *					-> the status, and the reply's first 3 words
+ *	call FUNCTION ARGUMENT...	-> what the function returns
+ *	frame POINTER			-> the address, which is never freed from now on
+ *	pointer ADDRESS			-> where the direct map has it
+ *	fetch OFFSET			-> the size of /tmp/input, now that far into "own"
+ *	force ADDRESS VALUE		-> the address, written through a writable mapping
+ *	execute ADDRESS			-> what the code there returns, in ring 0
+ *	execute-user CODE		-> the same for 8 bytes of code in a user's page
+ *	tamper CODE			-> the same, which another CPU will write over the
+ *					   init function of the next module, after its check
  *
+ * An ADDRESS is physical, and a POINTER virtual.
  * BEGIN and END are the addresses of veil_call_begin() and veil_call_end(),
  * which are not exported.
  */
 #include <linux/io.h>
+#include <linux/kernel_read_file.h>
 #include <linux/mm.h>
+#include <linux/mman.h>
 #include <linux/module.h>
 #include <linux/proc_fs.h>
 #include <linux/uaccess.h>
+#include <linux/veil.h>
+#include <linux/vmalloc.h>
+#include <linux/workqueue.h>
 #include <asm/sev.h>
+#include <asm/tlbflush.h>
 
 #define OWN_ORDER	10
-#define MAX_ARGUMENTS	16
+#define MAX_ARGUMENTS	32
 
 static DEFINE_MUTEX(lock);
 static char answer[128];
@@ -89,6 +107,133 @@ static void raw_block_call(u64 *values)
 	end(flags);
 }
 
+static void service_call(u64 *values, int count)
+{
+	void *(*begin)(unsigned long *flags) = (void *)values[0];
+	void (*end)(unsigned long flags) = (void *)values[1];
+	unsigned long flags;
+	u64 *payload = begin(&flags);
+	struct veil_block_header *header = PTR_ALIGN_DOWN((void *)payload, PAGE_SIZE);
+
+	header->version = VEIL_PROTOCOL_VERSION;
+	header->service = values[2];
+	header->call = values[3];
+	header->request_size = max(count - 4, 0) * sizeof(*values);
+	memcpy(payload, values + 4, header->request_size);
+	header->state = VEIL_STATE_PENDING;
+	while (READ_ONCE(header->state) != VEIL_STATE_DONE)
+		msr_request(GHCB_MSR_VMPL_REQ_LEVEL(1));
+	values[0] = header->status;
+	memcpy(values + 1, payload, 3 * sizeof(*values));
+	end(flags);
+}
+
+/* A new mapping, in which paging forbids nothing. */
+static void *map_freely(u64 address)
+{
+	struct page *page = pfn_to_page(PHYS_PFN(address));
+	void *mapping = vmap(&page, 1, VM_MAP, PAGE_KERNEL);
+	unsigned int level;
+	pte_t *entry;
+
+	if (!mapping)
+		return NULL;
+
+	entry = lookup_address((unsigned long)mapping, &level);
+	set_pte(entry, pte_mkexec(*entry));
+	return mapping + offset_in_page(address);
+}
+
+static int force_or_execute(bool force, u64 *values)
+{
+	void *place = map_freely(values[0]);
+
+	if (!place)
+		return -ENOMEM;
+
+	if (force)
+		WRITE_ONCE(*(u64 *)place, values[1]);
+	else
+		values[0] = ((u64 (*)(void))place)();
+	vunmap(PTR_ALIGN_DOWN(place, PAGE_SIZE));
+	return 1;
+}
+
+static int execute_user(u64 *values)
+{
+	unsigned long page = vm_mmap(NULL, 0, PAGE_SIZE, PROT_READ | PROT_WRITE | PROT_EXEC,
+				     MAP_PRIVATE | MAP_ANONYMOUS, 0);
+	unsigned long cr4 = __read_cr4();
+
+	if (IS_ERR_VALUE(page) || put_user(values[0], (u64 __user *)page))
+		return -ENOMEM;
+
+	/* The kernel's own functions refuse to turn SMEP off. */
+	guard(irqsave)();
+	asm volatile("mov %0, %%cr4" : : "r" (cr4 & ~X86_CR4_SMEP) : "memory");
+	values[0] = ((u64 (*)(void))page)();
+	asm volatile("mov %0, %%cr4" : : "r" (cr4) : "memory");
+	return 1;
+}
+
+static u64 tampered_code;
+
+static long overwrite(void *function)
+{
+	u64 values[] = { slow_virt_to_phys(function), xchg(&tampered_code, 0) };
+
+	return force_or_execute(true, values);
+}
+
+static int tamper(struct notifier_block *block, unsigned long state, void *data)
+{
+	struct module *victim = data;
+
+	if (state == MODULE_STATE_COMING && tampered_code)
+		work_on_cpu(raw_smp_processor_id() ^ 1, overwrite, victim->init);
+	return NOTIFY_OK;
+}
+
+static struct notifier_block tamperer = { .notifier_call = tamper };
+
+static int fetch(u64 *values)
+{
+	void *place = own + values[0];
+	ssize_t size = kernel_read_file_from_path("/tmp/input", 0, &place,
+						  (PAGE_SIZE << OWN_ORDER) - values[0], NULL,
+						  READING_UNKNOWN);
+
+	values[0] = size;
+	return size < 0 ? size : 1;
+}
+
+/* Like call(), for the commands that may sleep. */
+static int act(const char *command, u64 *values)
+{
+	u64 (*function)(u64, u64, u64, u64) = (void *)values[0];
+
+	if (!strcmp(command, "force") || !strcmp(command, "execute"))
+		return force_or_execute(!strcmp(command, "force"), values);
+	if (!strcmp(command, "execute-user"))
+		return execute_user(values);
+	if (!strcmp(command, "fetch"))
+		return fetch(values);
+
+	if (!strcmp(command, "call")) {
+		values[0] = function(values[1], values[2], values[3], values[4]);
+	} else if (!strcmp(command, "frame")) {
+		values[0] = slow_virt_to_phys((void *)values[0]);
+		get_page(pfn_to_page(PHYS_PFN(values[0])));
+	} else if (!strcmp(command, "pointer")) {
+		values[0] = (unsigned long)__va(values[0]);
+	} else if (!strcmp(command, "tamper")) {
+		tampered_code = values[0];
+	} else {
+		return 0;
+	}
+	return 1;
+}
+
 /* Each of these commands is about one address, which it reaches as private memory. */
 static int touch(const char *command, u64 *values)
 {
@@ -143,6 +288,10 @@ static int call(const char *command, u64 *values, int count)
 		raw_block_call(values);
 		return 4;
 	}
+	if (!strcmp(command, "service")) {
+		service_call(values, count);
+		return 4;
+	}
 	return 0;
 }
 
@@ -164,7 +313,7 @@ static ssize_t hostile_write(struct file *file, const char __user *text, size_t 
 			return -EINVAL;
 
 	guard(mutex)(&lock);
-	count = call(command, values, count) ?: touch(command, values);
+	count = call(command, values, count) ?: act(command, values) ?: touch(command, values);
 	if (count < 0)
 		return count;
 
@@ -192,6 +341,7 @@ static int __init hostile_init(void)
 	if (!own)
 		return -ENOMEM;
 
+	register_module_notifier(&tamperer);
 	return proc_create("hostile", 0600, NULL, &hostile_ops) ? 0 : -ENOMEM;
 }
 module_init(hostile_init);

@@ -1,9 +1,8 @@
 //! Acting as a fallen kernel, through the module in tests/hostile-module.
 
-use std::fs;
 use std::ops::Range;
 
-use crate::{Outcome, Vm, checkout};
+use crate::{Outcome, Vm};
 
 pub struct Hostile<'a> {
     pub vm: &'a Vm,
@@ -22,8 +21,7 @@ fn hex(text: &str) -> u64 {
 
 impl<'a> Hostile<'a> {
     pub fn load(vm: &'a Vm) -> Self {
-        let module = checkout().join("target/veil-test/hostile.ko");
-        fs::copy(module, vm.project().share().join("hostile.ko")).unwrap();
+        vm.project().share_module("hostile");
         vm.sh("[ -e /proc/hostile ] || insmod /mnt/share/hostile.ko")
             .success();
         let own = Self { vm, own: 0 }.ask("own", &[])[0];
@@ -62,8 +60,9 @@ impl<'a> Hostile<'a> {
         self.ask("svsm", &[&[rax], arguments].concat())[0]
     }
 
+    /// Of the kernel or of a module.
     pub fn symbol(&self, name: &str) -> u64 {
-        let line = self.vm.sh(&format!("grep -m1 ' {name}$' /proc/kallsyms"));
+        let line = self.vm.sh(&format!("grep -Fwm1 {name} /proc/kallsyms"));
         hex(line.success().split(' ').next().unwrap())
     }
 

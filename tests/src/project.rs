@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::slot::Slot;
-use crate::{Outcome, Running, install_tree, time_limit};
+use crate::{Outcome, Running, checkout, install_tree, time_limit};
 
 pub(crate) const STATS_FILE: &str = "stats.json";
 const CONSOLE_FILE: &str = "console.log";
@@ -82,6 +82,14 @@ impl Project {
     /// The folder `share`, which a [`Vm`](crate::Vm) has at /mnt/share.
     pub fn share(&self) -> PathBuf {
         self.file("share")
+    }
+
+    /// Signs a module of tests/hostile-module with the project's key, as NAME.ko in the share.
+    pub fn share_module(&self, name: &str) {
+        let module = checkout().join(format!("target/veil-test/{name}.ko"));
+        let mut sign = self.veilctl_command(["module", "sign", "-o", &format!("share/{name}.ko")]);
+        sign.arg(module);
+        Outcome::of(sign).success();
     }
 
     /// `veilctl`, ready to start in this project.

@@ -13,7 +13,7 @@ use crate::process::CommandExt;
 use crate::project::Project;
 use crate::{files, initrd, linux, progress};
 
-pub const PACKAGES: &[&str] = &["cpio", "gdb", "python3-venv"];
+pub const PACKAGES: &[&str] = &["cpio", "e2fsprogs", "gdb", "python3-venv"];
 
 /// An independent implementation of the launch digest.
 const MEASURING_TOOL: &str = "sev-snp-measure==0.0.13";
@@ -37,7 +37,7 @@ pub fn build(project: &Project) -> Result<()> {
     hostile_module(project).map(drop)
 }
 
-/// Builds the module that plays a kernel gone bad, just as a user would build one.
+/// Builds the module that plays a kernel gone bad, and its subjects, as a user would build them.
 pub fn hostile_module(project: &Project) -> Result<PathBuf> {
     let (source, kernel) = (
         project.root.join("tests/hostile-module"),
@@ -51,9 +51,10 @@ pub fn hostile_module(project: &Project) -> Result<PathBuf> {
         make.arg(format!("M={}", out.display())).arg("modules");
         progress::step("Building the hostile module", &mut make)
     })?;
-    let module = project.fixture("hostile.ko");
-    files::copy(&built.join("hostile.ko"), &module)?;
-    Ok(module)
+    for name in ["hostile.ko", "subject.ko", "dependant.ko"] {
+        files::copy(&built.join(name), &project.fixture(name))?;
+    }
+    Ok(project.fixture("hostile.ko"))
 }
 
 /// Lets the host run the guest's copies, since Debian's package would also start a daemon.

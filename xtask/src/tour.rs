@@ -22,10 +22,13 @@ pub fn give(project: &Project) -> Result<()> {
     attestation(stage)?;
     println!("3. An intruder with root covers their tracks\n");
     audit_log(stage)?;
-    println!("4. The intruder takes over the kernel, and goes for the monitor\n");
+    println!("4. The intruder tries to put code into the kernel\n");
+    kernel_code(stage)?;
+    println!("5. The intruder, now in control of the kernel, goes for the monitor\n");
     isolation(stage)?;
     println!(
-        "Every protection held. To try things yourself:\n\n  \
+        "Every protection held. kci does not stop an intruder who changes only the kernel's \
+         data,\nor reuses its code. To try things yourself:\n\n  \
          cargo xtask run -- sh                 a root shell in a new VM\n  \
          target/veil/bin/veilctl init DIR      a project of your own"
     );
@@ -96,10 +99,33 @@ fn audit_log(stage: &mut Stage) -> Result<()> {
     )
 }
 
+fn kernel_code(stage: &mut Stage) -> Result<()> {
+    let refused = stage.guest("insmod /mnt/share/unsigned.ko")?.failed_with("rejected");
+    let logged = stage.owner_filtered("log fetch --trust-emulator", &["verdict=unsigned"])?;
+    verdict(
+        refused && logged.succeeded_with("verdict=unsigned"),
+        "An unsigned module is refused, and Veil's log says so.",
+    )?;
+
+    stage.guest("insmod /mnt/share/hostile.ko")?;
+    let attested = stage.owner_filtered("attest --trust-emulator", &["locked", "module  "])?;
+    verdict(
+        attested.succeeded_with("hostile"),
+        "Signed by the owner, it loads and is attested. It stands in for a bug in the kernel.",
+    )?;
+
+    stage.guest("kernel() { echo \"$@\" >/proc/hostile && cat /proc/hostile; }")?;
+    let text = "$(kernel frame $(grep -wm1 _text /proc/kallsyms | cut -c-16))";
+    let text = stage.guest(&format!("echo {text}"))?.text.trim().to_owned();
+    let request = stage.guest(&format!("kernel pvalidate {text}"))?;
+    verdict(
+        request.text.starts_with(&format!("{:x} ", svsm::Error::BAD_ADDRESS.0)),
+        "Not even the kernel can have a page of its code replaced. Writing it would stop the VM.",
+    )
+}
+
 fn isolation(stage: &mut Stage) -> Result<()> {
     let monitor = format!("{:x}", layout::MONITOR.start);
-    stage.guest("insmod /mnt/share/hostile.ko")?;
-    stage.guest("kernel() { echo \"$@\" >/proc/hostile && cat /proc/hostile; }")?;
     let own = stage.guest("kernel own")?.text.trim().to_owned();
     let read = stage.guest(&format!("kernel read {own}"))?;
     let rescinded = stage.guest(&format!("kernel pvalidate {own}"))?;

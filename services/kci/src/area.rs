@@ -55,7 +55,7 @@ impl Area {
                 Contents::Kept | Contents::Zeroed => region.extend(&frames[..count]),
             };
             incomplete_unless(taken != Err(Error::BUSY))?;
-            let detail = "a frame is not Linux's own, or is in use twice";
+            let detail = "a frame does not belong to Linux, or is in use twice";
             taken.map_err(|_| Refusal::new(Cause::BadPlacement, detail))?;
             offer.mark_taken(count);
             if contents == Contents::Zeroed {

@@ -4,14 +4,13 @@ use std::path::Path;
 
 use rustix::process::Signal;
 use veil_abi::layout;
-use veil_tests::{Project, Vm, checkout, wait_until};
+use veil_tests::{Project, Vm, wait_until};
 
 use crate::FAILED;
 
 fn with_hostile_module(options: &[&str]) -> Vm {
     let vm = Vm::boot(options);
-    let module = checkout().join("target/veil-test/hostile.ko");
-    fs::copy(module, vm.project().share().join("hostile.ko")).unwrap();
+    vm.project().share_module("hostile");
     vm.sh("insmod /mnt/share/hostile.ko").success();
     vm
 }

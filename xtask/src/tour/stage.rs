@@ -48,13 +48,15 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    /// Boots a VM that has `module` in /mnt/share.
+    /// Boots a VM that has `module` in /mnt/share, as unsigned.ko and, signed, as hostile.ko.
     pub fn boot(project: &'a Project, module: &Path) -> Result<Self> {
         let folder = TempDir::with_prefix("veil-tour-")?;
         let veilctl = || veilctl(project, folder.path());
         veilctl().args(["init", "."]).read()?;
         veilctl().args(["init", "stranger"]).read()?;
-        files::copy(module, &folder.path().join("share/hostile.ko"))?;
+        files::copy(module, &folder.path().join("share/unsigned.ko"))?;
+        let sign = "module sign share/unsigned.ko -o share/hostile.ko";
+        veilctl().args(sign.split(' ')).read()?;
 
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let port = address.port().to_string();

@@ -11,11 +11,12 @@ pub struct Status(pub BTreeMap<String, BTreeMap<String, String>>);
 
 impl Status {
     pub fn fetch(connection: &mut Connection) -> Result<Self> {
-        Ok(Self::parse(&connection.call(
-            SERVICE_HOST,
-            HOST_STATUS,
-            &[],
-        )?))
+        let mut status = Self::parse(&connection.call(SERVICE_HOST, HOST_STATUS, &[])?);
+        // The host answers calls too, but does not count itself as a service.
+        let host = status.0.entry("host".into()).or_default();
+        host.insert("id".into(), SERVICE_HOST.to_string());
+        host.insert("state".into(), "on".into());
+        Ok(status)
     }
 
     fn parse(reply: &[u8]) -> Self {

@@ -132,6 +132,8 @@ impl Config {
     pub fn command_line(&self) -> String {
         // Each character on the serial console costs the guest several exits.
         let mut words = vec!["console=ttyS0", "panic=-1", "quiet"];
+        // On a loaded host, Linux's checks of its clocks fail, and every other clock costs an exit.
+        words.extend(["no_timer_check", "tsc=reliable"]);
         if self.log.enabled {
             words.extend(["audit=1", "audit_backlog_limit=8192"]);
         }

@@ -30,8 +30,8 @@ fn version_1_keeps_its_meaning() {
     );
     assert_eq!(
         config.command_line(),
-        "console=ttyS0 panic=-1 quiet audit=1 audit_backlog_limit=8192 loglevel=7 mitigations=auto \
-         veil.host_access=1"
+        "console=ttyS0 panic=-1 quiet no_timer_check tsc=reliable audit=1 audit_backlog_limit=8192 \
+         loglevel=7 mitigations=auto veil.host_access=1"
     );
     assert_eq!(
         (config.service_memory(), config.service_cpus()),

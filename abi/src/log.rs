@@ -5,8 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// For Linux. Takes nothing; gives a [`LogPolicy`].
 pub const LOG_POLICY: u32 = 0;
 /// For Linux. Takes a [`LogAppend`], then entries with no padding: each a [`LogEntry`] and its
-/// text. Gives a 32-bit count of the entries' bytes that were dealt with. That is all of them,
-/// unless the store is full and its policy is to block.
+/// text. Gives a [`LogReceipt`].
 pub const LOG_APPEND: u32 = 1;
 
 /// For the owner and readers. Takes nothing; gives a [`LogStatus`].
@@ -93,6 +92,16 @@ pub struct LogAppend {
     pub time_ms: u64,
     /// What Linux has lost since its last append.
     pub lost: LogLoss,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct LogReceipt {
+    /// How many of the entries' bytes were dealt with. That is all of them, unless the store is
+    /// full and its policy is to block.
+    pub taken: u32,
+    /// 1 if calls may run before their records are stored, until the next receipt.
+    pub may_batch: u32,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -52,6 +52,14 @@ impl Ledger {
         self.full
     }
 
+    /// How many more bytes Linux's records may take.
+    pub fn room(&self) -> usize {
+        match self.full {
+            true => 0,
+            false => (self.store.size() - self.reserve).saturating_sub(self.store.used()),
+        }
+    }
+
     /// Returns how many of the entries' bytes were stored or counted as lost.
     pub fn append(&mut self, batch: Batch<'_>, when_full: u32) -> usize {
         self.time_ms = batch.header.time_ms;

@@ -13,10 +13,10 @@ mod store;
 use core::fmt;
 
 use spin::Mutex;
-use veil_abi::call::SERVICE_LOG;
+use veil_abi::call::{MAX_PAYLOAD, SERVICE_LOG};
 use veil_abi::log::{
-    LOG_APPEND, LOG_CHECKPOINT, LOG_FULL_HALT, LOG_POLICY, LOG_READ, LOG_STATUS, LOG_TRIM,
-    LogCheckpoint, LogLoss, LogPolicy, LogStatus,
+    LOG_APPEND, LOG_CHECKPOINT, LOG_FULL_DROP, LOG_FULL_HALT, LOG_MODE_BATCHED, LOG_POLICY,
+    LOG_READ, LOG_STATUS, LOG_TRIM, LogCheckpoint, LogLoss, LogPolicy, LogReceipt, LogStatus,
 };
 use veil_service::{Error, Event, Host, Reason, Reply, Role, Service, Startup};
 use zerocopy::{FromBytes, IntoBytes};
@@ -25,6 +25,10 @@ use crate::batch::Batch;
 use crate::ledger::Ledger;
 use crate::settings::{FULL_POLICIES, MODES, Settings};
 use crate::store::Store;
+
+/// To block or halt promises that no call runs without its record. So batching ends while there is
+/// still room for all that Linux may have gathered.
+const ROOM_FOR_BATCHES: usize = 4 * MAX_PAYLOAD;
 
 pub struct Log {
     host: &'static dyn Host,
@@ -90,7 +94,7 @@ impl Service for Log {
         let status = self.ledger.lock().status(policy);
         report("mode", &MODES[policy.mode as usize]);
         report("when_full", &FULL_POLICIES[policy.when_full as usize]);
-        report("delay_ms", &policy.delay_ms);
+        report("batch_delay_ms", &policy.delay_ms);
         report("size", &self.settings.size);
         report("used", &status.used);
         report("records", &(status.next - status.first));
@@ -107,7 +111,7 @@ impl Log {
         &self.settings.policy
     }
 
-    fn append(&self, batch: Batch<'_>) -> Result<u32, Error> {
+    fn append(&self, batch: Batch<'_>) -> Result<LogReceipt, Error> {
         let when_full = self.policy().when_full;
         let mut ledger = self.ledger.lock();
         let taken = ledger.append(batch, when_full);
@@ -117,7 +121,11 @@ impl Log {
             self.host.halt(Reason::LogFull);
             return Err(Error::FULL);
         }
-        Ok(taken as u32)
+        let has_room = when_full == LOG_FULL_DROP || ledger.room() >= ROOM_FOR_BATCHES;
+        Ok(LogReceipt {
+            taken: taken as u32,
+            may_batch: (self.policy().mode == LOG_MODE_BATCHED && has_room).into(),
+        })
     }
 
     fn checkpoint(&self, sequence: u64) -> Result<LogCheckpoint, Error> {

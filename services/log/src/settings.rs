@@ -18,7 +18,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn read<'a>(setting: impl Fn(&str) -> Option<&'a str>) -> Result<Self, &'static str> {
-        let size = number(setting("log.size"), 32 << 20, 1 << 20..=usize::MAX)
+        let size = number(setting("log.size"), 16 << 20, 1 << 20..=usize::MAX)
             .ok_or("log.size must be at least 1M")?;
         let policy = LogPolicy {
             mode: choice(setting("log.mode"), &MODES)

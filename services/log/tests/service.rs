@@ -18,6 +18,7 @@ impl Startup for Boot {
     fn setting(&self, key: &str) -> Option<&str> {
         match key {
             "log.size" => Some("1048576"),
+            "log.mode" => Some("batched"),
             "log.when_full" => Some(self.0),
             _ => None,
         }
@@ -75,7 +76,7 @@ fn answer(call: impl FnOnce(&mut Reply) -> Result<(), Error>) -> Result<Vec<u8>,
 fn append_with(log: &Log, header: LogAppend, entries: &[u8]) -> Result<usize, Error> {
     let request = [header.as_bytes(), entries].concat();
     let reply = answer(|reply| log.call(LOG_APPEND, &request, reply))?;
-    Ok(u32::read_from_bytes(&reply).unwrap() as usize)
+    Ok(LogReceipt::read_from_bytes(&reply).unwrap().taken as usize)
 }
 
 fn append(log: &Log, entries: &[u8]) -> Result<usize, Error> {
@@ -320,4 +321,22 @@ fn a_halted_log_can_still_be_read() {
     reader.catch_up(&log);
     assert!(reader.texts(SYSCALL).count() > 100);
     assert_eq!(reader.events_in_gaps(), 1);
+}
+
+#[test]
+fn batching_ends_before_the_room_does_unless_records_may_be_dropped() {
+    for (when_full, when_nearly_full) in [("drop", 1), ("block", 0), ("halt", 0)] {
+        let log = start(when_full);
+        let request = [
+            LogAppend::default().as_bytes(),
+            &entry(SYSCALL, 0, &[0; 9000]),
+        ]
+        .concat();
+        let may_batch = || {
+            let reply = answer(|reply| log.call(LOG_APPEND, &request, reply)).unwrap();
+            LogReceipt::read_from_bytes(&reply).unwrap().may_batch
+        };
+        let answers: Vec<_> = (0..90).map(|_| may_batch()).collect();
+        assert_eq!((answers[0], answers[89]), (1, when_nearly_full));
+    }
 }

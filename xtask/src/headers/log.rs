@@ -14,7 +14,7 @@ pub fn header() -> Header {
     let mut header = Header::new("veil_log");
     constants!(header, "VEIL_CHANNEL_", channel: PORT);
     constants!(header, "VEIL_", log:
-        LOG_POLICY, LOG_APPEND, LOG_MODE_BATCHED, LOG_MAX_TEXT, LOG_FLAG_EVENT, LOG_FLAG_CUT,
+        LOG_POLICY, LOG_APPEND, LOG_MAX_TEXT, LOG_FLAG_EVENT, LOG_FLAG_CUT,
         LOG_TYPE_CALL, LOG_TYPE_PATH, LOG_TYPE_ADDRESS, LOG_TYPE_ARGV, LOG_TYPE_MODULE,
         LOG_TYPE_CONFIG,
     );
@@ -23,6 +23,7 @@ pub fn header() -> Header {
     );
     structure!(header, "veil_log_loss", log::LogLoss: records, events);
     structure!(header, "veil_log_append", log::LogAppend: time_ms, lost);
+    structure!(header, "veil_log_receipt", log::LogReceipt: taken, may_batch);
     structure!(header, "veil_log_entry", log::LogEntry: size, kind, flags, reserved);
     header
 }

@@ -27,16 +27,24 @@ void veil_audit_exit(struct audit_context *ctx);
 
 #else
 
-#define veil_audit_record(ctx, skb, gfp_mask)	false
-#define veil_audit_lost(ctx, type)		do { } while (0)
-#define veil_audit_config(request, data, size)	do { } while (0)
-#define veil_audit_exempt(ctx, call)		false
-#define veil_audit_entry(ctx)			do { } while (0)
-#define veil_audit_path(ctx, name)		do { } while (0)
-#define veil_audit_object(ctx, created)		do { } while (0)
-#define veil_audit_address(ctx)			do { } while (0)
-#define veil_audit_module(ctx, name)		do { } while (0)
-#define veil_audit_exit(ctx)			do { } while (0)
+static inline bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, gfp_t gfp_mask)
+{
+	return false;
+}
+
+static inline bool veil_audit_exempt(struct audit_context *ctx, int call)
+{
+	return false;
+}
+
+static inline void veil_audit_lost(struct audit_context *ctx, int type) { }
+static inline void veil_audit_config(u16 request, const void *data, size_t size) { }
+static inline void veil_audit_entry(struct audit_context *ctx) { }
+static inline void veil_audit_path(struct audit_context *ctx, const struct filename *name) { }
+static inline void veil_audit_object(struct audit_context *ctx, const struct dentry *created) { }
+static inline void veil_audit_address(struct audit_context *ctx) { }
+static inline void veil_audit_module(struct audit_context *ctx, const char *name) { }
+static inline void veil_audit_exit(struct audit_context *ctx) { }
 
 #endif /* CONFIG_AUDIT_VEIL */
 

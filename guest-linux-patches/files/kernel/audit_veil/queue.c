@@ -30,6 +30,7 @@ static struct {
 	struct veil_log_loss lost;
 	/* The store is full, and its policy is to block. */
 	bool stalled;
+	bool may_batch;
 	bool ticking;
 	/* Something that is still here was here at the last tick. */
 	bool overdue;
@@ -52,6 +53,7 @@ static bool queue_has_news(void)
 /* Returns whether a stall made progress. */
 static bool hand_over(void *payload)
 {
+	const struct veil_log_receipt *receipt = payload;
 	struct veil_log_append *request = payload;
 	u32 size, taken, status;
 	bool resumed;
@@ -71,13 +73,14 @@ static bool hand_over(void *payload)
 	/* Only a bug can cause this, and going on would let calls run unrecorded. */
 	if (status != VEIL_STATUS_OK)
 		panic("veil: the log refused audit records (status %u)", status);
-	taken = *(u32 *)payload;
+	taken = receipt->taken;
 
 	guard(raw_spinlock)(&queue_lock);
 	resumed = queue.stalled && taken;
 	memmove(queue.entries, queue.entries + taken, queue.size - taken);
 	WRITE_ONCE(queue.size, queue.size - taken);
 	WRITE_ONCE(queue.stalled, taken < size);
+	WRITE_ONCE(queue.may_batch, receipt->may_batch);
 	WRITE_ONCE(queue.handed_over, queue.handed_over + taken);
 	return resumed;
 }
@@ -141,10 +144,10 @@ void veil_audit_flush(void)
 		cpu_relax();
 }
 
-/* During a stall the delay has no bound, so then every call waits. */
+/* The service decides, by its mode and by the room that it has left. */
 bool veil_audit_may_batch(void)
 {
-	return veil_audit_policy.mode == VEIL_LOG_MODE_BATCHED && !READ_ONCE(queue.stalled);
+	return READ_ONCE(queue.may_batch);
 }
 
 static ktime_t tick_period(void)

@@ -47,7 +47,7 @@ impl<'a> Server<'a> {
             certificates: &table[..used.map_or(0, |last| last + 1)],
             owner,
             readers: &readers[..readers.len().min(MAX_READER_KEYS)],
-            sessions: SpinMutex::new(Sessions::new()),
+            sessions: const { SpinMutex::new(Sessions::new()) },
         }
     }
 

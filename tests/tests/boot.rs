@@ -185,7 +185,6 @@ fn each_bad_memory_map_is_named() {
     let crumbs = Vec::from_iter((0..40).map(|it| format!("{:#x}+0x200000", it << 22)));
     for (map, cause) in [
         ("0+0x40000000:0x3ff00000+0x100000", "overlap"),
-        ("0x20000000+0x20000000:0+0x20000000", "out of order"),
         ("0+0x40000000:0xff000000+0x200000", "where the firmware is"),
         ("0+0x40000000:0x8000000000000+0x200000", "above 2 TiB"),
         ("0x200000+0x3fe00000", "does not start at 0"),

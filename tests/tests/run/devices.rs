@@ -122,7 +122,8 @@ fn gdb_sees_the_first_instruction_and_lets_the_vm_go_on() {
         "set tcp connect-timeout 300",
         "set remotetimeout 300",
         &target,
-        "p/x $pc",
+        "stepi",
+        "p/x (long) $pc & ~0xf",
         "x/s 0xff700000",
         "detach",
     ] {

@@ -47,7 +47,7 @@ fn a_closed_guest_ignores_the_command_that_an_open_one_runs() {
         echo waiting: $(dd if=$(echo /dev/vport*) bs=4k count=1 | strings)
         echo offered: $(cat /sys/bus/virtio/devices/*/mount_tag) /dev/vd?
         echo mounted: $(grep -c -e 9p -e /dev/vd /proc/mounts)
-        echo inputs: $(for it in /proc/[0-9]*/fd/0; do readlink $it; done | sort -u)
+        echo reading the console: $(ls -l /proc/[0-9]*/fd/0 | grep -c -e console -e tty)
         poweroff";
     let outcome = offer(&[CLOSED[0], CLOSED[1], "--set", inspect]);
     outcome.ends_with(FAILED, "powered off before the command had ended");
@@ -57,7 +57,7 @@ fn a_closed_guest_ignores_the_command_that_an_open_one_runs() {
         "echo intruder | tee /mnt/share/mark\n",
         "offered: share /dev/vda\n",
         "mounted: 0\n",
-        "inputs: /dev/null\n",
+        "reading the console: 0\n",
     ] {
         assert!(console.contains(line), "{line}");
     }

@@ -97,7 +97,7 @@ impl CommandLine {
             self.0.push("-S".into());
         }
         self.socket("control", wiring.control)
-            .add("-mon", "chardev=control,mode=control");
+            .add("-object", "monitor-qmp,id=qmp,chardev=control");
     }
 
     fn serial_ports(&mut self, wiring: &Wiring) {

@@ -192,7 +192,10 @@ pub extern "C" fn snp_model_translate(
     fault: &mut SnpNestedFault,
 ) -> SnpOutcome {
     let found = machine().processor.translate(vcpu, address, access.into());
-    outcome(found.map(|found| *mapping = SnpMapping::new(address, found)), fault)
+    outcome(
+        found.map(|found| *mapping = SnpMapping::new(address, found)),
+        fault,
+    )
 }
 
 #[no_mangle]
@@ -202,8 +205,12 @@ pub extern "C" fn snp_model_translate_for_debugger(
     address: u64,
     mapping: &mut SnpMapping,
 ) -> bool {
-    let found = machine().processor.translate_for_debugger(paging.then_some(cr3), address);
-    found.map(|(address, found)| *mapping = SnpMapping::new(address, found)).is_some()
+    let found = machine()
+        .processor
+        .translate_for_debugger(paging.then_some(cr3), address);
+    found
+        .map(|(address, found)| *mapping = SnpMapping::new(address, found))
+        .is_some()
 }
 
 #[no_mangle]

@@ -37,7 +37,9 @@ impl Machine {
     /// Measures pages of the image, and makes them private and validated, with empty masks.
     pub fn launch_pages(&self, address: u64, kind: PageType, data: &[u8]) -> Result<(), String> {
         if !address.is_multiple_of(PAGE_SIZE) {
-            return Err(format!("the image has a page at the unaligned address {address:#x}"));
+            return Err(format!(
+                "the image has a page at the unaligned address {address:#x}"
+            ));
         }
         self.add_memory(address..address.saturating_add(data.len() as u64))?;
         for (frame, data) in (address / PAGE_SIZE..).zip(data.chunks(PAGE_SIZE as usize)) {
@@ -55,12 +57,16 @@ impl Machine {
     /// Keeps the VMSA for the end of the launch, since KVM measures it last.
     pub fn launch_vmsa(&self, address: u64, vcpu: usize, data: &[u8]) -> Result<(), String> {
         if address != LAUNCH_VMSA || data.len() > PAGE_SIZE as usize {
-            return Err(format!("the launch VMSA must be one page at {LAUNCH_VMSA:#x}"));
+            return Err(format!(
+                "the launch VMSA must be one page at {LAUNCH_VMSA:#x}"
+            ));
         }
         let vmsa = pad(data);
         let reaches_kvm = |offset| LAUNCH_FIELDS.iter().any(|field| field.contains(&offset));
         if let Some(offset) = (0..vmsa.len()).find(|&at| vmsa[at] != 0 && !reaches_kvm(at)) {
-            return Err(format!("the launch VMSA must be zero at offset {offset:#x}"));
+            return Err(format!(
+                "the launch VMSA must be zero at offset {offset:#x}"
+            ));
         }
         let features = field::<8>(&vmsa, offset::SEV_FEATURES);
         if !features_are_supported(features) {
@@ -79,10 +85,13 @@ impl Machine {
         let vmsa = lock(&self.launch_vmsa).ok_or("the image has no launch VMSA")?;
         let page = self.hypervisor.frames.take_spare()?;
         self.launch_page(page, LAUNCH_VMSA / PAGE_SIZE, PageType::Vmsa, &vmsa)?;
-        self.hypervisor.boot(page, field::<8>(&vmsa, offset::SEV_FEATURES));
+        self.hypervisor
+            .boot(page, field::<8>(&vmsa, offset::SEV_FEATURES));
 
         let digest = hex::encode(lock(&self.secure_processor).measurement.0);
-        self.hypervisor.events.milestone(&Milestone::Launched { digest, policy });
+        self.hypervisor
+            .events
+            .milestone(&Milestone::Launched { digest, policy });
         Ok(())
     }
 
@@ -94,10 +103,16 @@ impl Machine {
         data: &PageData,
     ) -> Result<(), String> {
         let address = frame * PAGE_SIZE;
-        if !self.processor.rmp.validate_for_launch(page, frame, kind == PageType::Vmsa) {
+        if !self
+            .processor
+            .rmp
+            .validate_for_launch(page, frame, kind == PageType::Vmsa)
+        {
             return Err(format!("the image has two pages at {address:#x}"));
         }
-        lock(&self.secure_processor).measurement.add(address, kind, data);
+        lock(&self.secure_processor)
+            .measurement
+            .add(address, kind, data);
         self.processor.memory.write(page, data);
         Ok(())
     }

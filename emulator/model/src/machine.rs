@@ -80,9 +80,12 @@ impl Machine {
                 stats.switches.count();
                 stats.switches_from_to[usize::from(previous)][usize::from(choice.level)].count();
             }
-            let inject = choice.inject.filter(|&vector| self.can_inject(vcpu, vector));
+            let inject = choice
+                .inject
+                .filter(|&vector| self.can_inject(vcpu, vector));
             if inject != choice.inject {
-                self.hypervisor.refuse(vcpu, "restricted injection admits only #HV");
+                self.hypervisor
+                    .refuse(vcpu, "restricted injection admits only #HV");
             }
             return Some(Entry {
                 vmsa: choice.vmsa,
@@ -136,14 +139,18 @@ impl Machine {
     pub fn invlpgb(&self, vcpu: usize, rax: u64, ecx: u32, edx: u32) -> Result<(), Fault> {
         let completed = self.processor.invlpgb(vcpu, rax, ecx, edx)?;
         self.hypervisor.stats.invlpgb.count();
-        completed.into_iter().for_each(|flush| self.host.flush(flush));
+        completed
+            .into_iter()
+            .for_each(|flush| self.host.flush(flush));
         Ok(())
     }
 
     pub fn tlbsync(&self, vcpu: usize) {
         self.hypervisor.stats.tlbsync.count();
         let completed = self.processor.tlbsync(vcpu);
-        completed.into_iter().for_each(|flush| self.host.flush(flush));
+        completed
+            .into_iter()
+            .for_each(|flush| self.host.flush(flush));
     }
 
     /// Replaces a regular file in one step, so that a reader never sees half of it.
@@ -152,7 +159,10 @@ impl Machine {
             return Err(io::Error::other("not a regular file"));
         }
         let partial = path.with_added_extension("partial");
-        fs::write(&partial, serde_json::to_string(&self.hypervisor.stats)? + "\n")?;
+        fs::write(
+            &partial,
+            serde_json::to_string(&self.hypervisor.stats)? + "\n",
+        )?;
         fs::rename(partial, path)
     }
 }

@@ -5,6 +5,8 @@ use crate::{C_BIT, LEVELS, PAGE_SIZE, PageData, put};
 
 const XSAVE_LEAF: u32 = 0xd;
 const FIRST_EXTENDED_LEAF: u32 = 0x8000_0000;
+const POWER_LEAF: u32 = 0x8000_0007;
+const INVARIANT_TSC: u32 = 1 << 8;
 const SEV_LEAF: u32 = 0x8000_001f;
 /// SEV, SEV-ES, SNP, VMPLs, coherent caches, restricted injection and debug swap.
 const SEV_CAPABILITIES: u32 = 1 << 1 | 1 << 3 | 1 << 4 | 1 << 5 | 1 << 10 | 1 << 12 | 1 << 14;
@@ -34,6 +36,8 @@ impl Hypervisor {
                 let [highest, ebx, ecx, edx] = ordinary(leaf);
                 [highest.max(SEV_LEAF), ebx, ecx, edx]
             }
+            // As on every processor with SNP. Linux then need not time each vCPU as it starts.
+            POWER_LEAF => [0, 0, 0, INVARIANT_TSC],
             SEV_LEAF => {
                 let ebx = C_BIT | ADDRESS_BITS_LOST << 6 | (LEVELS as u32) << 12;
                 [SEV_CAPABILITIES, ebx, 0, 0]
@@ -52,7 +56,9 @@ impl Hypervisor {
             .filter(|(_, _, registers)| *registers != [0; 4])
             .collect();
         if entries.len() > MOST_ENTRIES {
-            return Err(format!("the CPU model has more than {MOST_ENTRIES} CPUID entries"));
+            return Err(format!(
+                "the CPU model has more than {MOST_ENTRIES} CPUID entries"
+            ));
         }
 
         let mut page = [0; PAGE_SIZE as usize];

@@ -27,7 +27,10 @@ impl Hypervisor {
             let written = self.host.write_msr(vcpu, index, value);
             return written.then_some(0).ok_or(Refusal::GeneralProtection);
         }
-        let value = self.host.read_msr(vcpu, index).ok_or(Refusal::GeneralProtection)?;
+        let value = self
+            .host
+            .read_msr(vcpu, index)
+            .ok_or(Refusal::GeneralProtection)?;
         ghcb.set(Field::Rax, value & 0xffff_ffff);
         ghcb.set(Field::Rdx, value >> 32);
         Ok(0)
@@ -52,10 +55,12 @@ impl Hypervisor {
                 let length = count.saturating_mul(size as u64);
                 let mut data = ghcb.scratch(length)?[..length as usize].to_vec();
                 if input {
-                    data.chunks_mut(size).for_each(|item| self.host.read_port(port, item));
+                    data.chunks_mut(size)
+                        .for_each(|item| self.host.read_port(port, item));
                     ghcb.write_scratch(&data)?;
                 } else {
-                    data.chunks(size).for_each(|item| self.host.write_port(port, item));
+                    data.chunks(size)
+                        .for_each(|item| self.host.write_port(port, item));
                 }
             }
         }
@@ -64,7 +69,9 @@ impl Hypervisor {
 
     pub(super) fn serve_mmio(&self, ghcb: &Ghcb, address: u64, length: u64, write: bool) -> Reply {
         let mut data = [0; 8];
-        let data = data.get_mut(..length as usize).ok_or(Refusal::InvalidInput)?;
+        let data = data
+            .get_mut(..length as usize)
+            .ok_or(Refusal::InvalidInput)?;
         data.copy_from_slice(&ghcb.scratch(length)?[..length as usize]);
         if write {
             self.host.write(address, data);

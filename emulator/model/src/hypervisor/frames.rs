@@ -25,7 +25,10 @@ struct Pool {
 
 impl Pool {
     fn take(&mut self) -> Result<BackingPage, &'static str> {
-        self.spare.next().map(BackingPage).ok_or("no spare page is left")
+        self.spare
+            .next()
+            .map(BackingPage)
+            .ok_or("no spare page is left")
     }
 }
 
@@ -53,7 +56,10 @@ impl Frames {
     /// Makes these addresses private memory that is not validated, where they are not memory yet.
     pub fn add(&self, addresses: Range<u64>) -> Result<(), String> {
         let Processor { nested, rmp, .. } = &*self.processor;
-        let (mut frame, end) = (addresses.start / PAGE_SIZE, addresses.end.div_ceil(PAGE_SIZE));
+        let (mut frame, end) = (
+            addresses.start / PAGE_SIZE,
+            addresses.end.div_ceil(PAGE_SIZE),
+        );
         if end > self.limit {
             return Err(format!("{addresses:#x?} lies above the guest's memory"));
         }

@@ -96,7 +96,8 @@ impl<'a> Ghcb<'a> {
 
     pub fn set(&mut self, field: Field, value: u64) {
         self.written |= field.valid_bit();
-        self.host.write(self.address + field as u64, &value.to_le_bytes());
+        self.host
+            .write(self.address + field as u64, &value.to_le_bytes());
     }
 
     /// The buffer from the scratch address to its end, which must be `length` bytes at least.

@@ -22,7 +22,11 @@ fn certificate_table(certificates: [&[u8]; 3]) -> Vec<u8> {
         let (entry, offset) = (index * TABLE_ENTRY_SIZE, table.len() as u32);
         put(&mut table, entry, guid.to_be_bytes());
         put(&mut table, entry + 16, offset.to_le_bytes());
-        put(&mut table, entry + 20, (certificate.len() as u32).to_le_bytes());
+        put(
+            &mut table,
+            entry + 20,
+            (certificate.len() as u32).to_le_bytes(),
+        );
         table.extend(certificate);
     }
     table

@@ -92,7 +92,8 @@ impl Hypervisor {
     }
 
     pub(crate) fn refuse(&self, vcpu: usize, cause: &'static str) {
-        self.events.notice(self.origin(vcpu), &Notice::Refused { cause });
+        self.events
+            .notice(self.origin(vcpu), &Notice::Refused { cause });
     }
 
     pub(crate) fn boot(&self, vmsa: BackingPage, features: u64) {
@@ -133,7 +134,8 @@ impl Hypervisor {
             scheduler.all_are_off()
         };
         if choice.resumed && !all_are_off {
-            self.events.notice(self.origin(vcpu), &Notice::Parked { cause });
+            self.events
+                .notice(self.origin(vcpu), &Notice::Parked { cause });
         } else {
             self.stop(vcpu, Stop::Failed { cause });
         }
@@ -195,7 +197,8 @@ impl Hypervisor {
                 let converted = self.frames.convert(frame, private);
                 converted.map_err(|_| "a shared access met a validated private page")?;
                 self.finish_conversion();
-                self.events.notice(self.origin(vcpu), &Notice::Converted { address, private });
+                self.events
+                    .notice(self.origin(vcpu), &Notice::Converted { address, private });
                 Ok(())
             }
         }
@@ -222,7 +225,11 @@ impl Hypervisor {
         let mut scheduler = self.scheduler();
         let on_request = matches!(stop, Stop::Terminated { .. });
         let holding = self.hold && scheduler.can_hold(origin.level, on_request);
-        let first = if holding { scheduler.hold() } else { scheduler.stop() };
+        let first = if holding {
+            scheduler.hold()
+        } else {
+            scheduler.stop()
+        };
         if !first {
             return;
         }

@@ -159,7 +159,11 @@ impl Hypervisor {
 
     fn list_apic_ids(&self, ghcb: &mut Ghcb, address: u64) -> Reply {
         let count = self.vcpus as u32;
-        let list: Vec<_> = [count].into_iter().chain(0..count).flat_map(u32::to_le_bytes).collect();
+        let list: Vec<_> = [count]
+            .into_iter()
+            .chain(0..count)
+            .flat_map(u32::to_le_bytes)
+            .collect();
         let pages = (list.len() as u64).div_ceil(PAGE_SIZE);
         let offered = ghcb.get(Field::Rax)?;
         if offered >= pages {

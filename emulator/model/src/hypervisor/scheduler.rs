@@ -172,7 +172,10 @@ impl Scheduler {
 
     /// The Run-VMPL request. False is an error for the caller, which goes on.
     pub fn run_vmpl(&mut self, vcpu: usize, level: u64) -> bool {
-        let Some(level) = u8::try_from(level).ok().filter(|&level| usize::from(level) < LEVELS) else {
+        let Some(level) = u8::try_from(level)
+            .ok()
+            .filter(|&level| usize::from(level) < LEVELS)
+        else {
             return false;
         };
         let possible = match self.is_parked(level) {
@@ -277,7 +280,10 @@ impl Scheduler {
             }
             vcpu.level = SERVICE_LEVEL;
         }
-        let (level, vmsa) = (vcpu.level, vcpu.levels[usize::from(vcpu.level)].replica?.vmsa);
+        let (level, vmsa) = (
+            vcpu.level,
+            vcpu.levels[usize::from(vcpu.level)].replica?.vmsa,
+        );
         vcpu.activity = Activity::Ready;
 
         let previous = vcpu.entered.replace((level, vmsa));

@@ -10,7 +10,11 @@ const ADDRESS_AND_C_BIT: u64 = 0x000f_ffff_ffff_f000;
 
 impl Processor {
     /// Gives the guest-physical address too. `root` is CR3 in long mode, and `None` without paging.
-    pub fn translate_for_debugger(&self, root: Option<u64>, address: u64) -> Option<(u64, Mapping)> {
+    pub fn translate_for_debugger(
+        &self,
+        root: Option<u64>,
+        address: u64,
+    ) -> Option<(u64, Mapping)> {
         let physical = match root {
             Some(root) => self.walk(root, address)?,
             None => address | 1 << C_BIT,
@@ -31,7 +35,9 @@ impl Processor {
         for shift in [39, 30, 21, 12] {
             let (table, _) = split_c_bit(entry & ADDRESS_AND_C_BIT);
             let (page, _) = self.look_up(table, Access::Read).ok()?;
-            entry = self.memory.word(page, (address >> shift & 0x1ff) as usize * 8);
+            entry = self
+                .memory
+                .word(page, (address >> shift & 0x1ff) as usize * 8);
             if entry & PRESENT == 0 {
                 return None;
             }

@@ -80,7 +80,8 @@ impl Processor {
         let (vmpl, target) = (self.vmpl(vcpu), rdx as u8);
         let granted = Permissions((rdx >> 8) as u8);
         let vmsa = rdx & ADJUST_VMSA != 0;
-        let write_only = granted.contains(Permissions::WRITE) && !granted.contains(Permissions::READ);
+        let write_only =
+            granted.contains(Permissions::WRITE) && !granted.contains(Permissions::READ);
         if operand.pages().is_none()
             || rdx & ADJUST_RESERVED != 0
             || usize::from(target) >= LEVELS

@@ -144,7 +144,10 @@ impl Rmp {
         let writer = self.writer();
         writer.split(page);
         let unwritten = self.get(page).has(Entry::UNWRITTEN);
-        writer.set(page, Entry::assigned(frame).with(Entry::UNWRITTEN, unwritten));
+        writer.set(
+            page,
+            Entry::assigned(frame).with(Entry::UNWRITTEN, unwritten),
+        );
     }
 
     /// RMPUPDATE: takes a page back, unless the guest has it validated or is running it.

@@ -76,7 +76,11 @@ impl SecureProcessor {
         let mut reply = [0; PAGE_SIZE as usize];
         put(&mut reply, SEQUENCE, (sequence + 1).to_le_bytes());
         put(&mut reply, ALGORITHM, &request[ALGORITHM..PAYLOAD_SIZE]);
-        put(&mut reply, PAYLOAD_SIZE, (answer.len() as u16).to_le_bytes());
+        put(
+            &mut reply,
+            PAYLOAD_SIZE,
+            (answer.len() as u16).to_le_bytes(),
+        );
         reply[TYPE] += 1;
         reply[VMPCK] = request[VMPCK];
         let (header, buffer) = (&reply[AUTHENTICATED], answer.as_mut_slice().into());

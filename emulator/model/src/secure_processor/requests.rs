@@ -61,7 +61,11 @@ impl SecureProcessor {
             put(report, current_reported_committed_or_launch, TCB_VERSION);
         }
         for current_or_committed in [0x1e8, 0x1ec] {
-            put(report, current_or_committed, [FIRMWARE_BUILD, ABI_MINOR, ABI_MAJOR]);
+            put(
+                report,
+                current_or_committed,
+                [FIRMWARE_BUILD, ABI_MINOR, ABI_MAJOR],
+            );
         }
 
         let signature: Signature = self.chip.vcek().sign(&report[..SIGNATURE]);
@@ -95,7 +99,11 @@ impl SecureProcessor {
             mac.update(&self.report_id);
         }
         let (policy, measurement) = (&self.policy.to_le_bytes(), &self.measurement.0);
-        let inputs: [(u64, &[u8]); 3] = [(MIX_POLICY, policy), (MIX_MEASUREMENT, measurement), (MIX_TCB, tcb)];
+        let inputs: [(u64, &[u8]); 3] = [
+            (MIX_POLICY, policy),
+            (MIX_MEASUREMENT, measurement),
+            (MIX_TCB, tcb),
+        ];
         for (bit, input) in inputs {
             if selection & bit != 0 {
                 mac.update(input);

@@ -23,35 +23,36 @@ impl Monitor {
     /// The host can run the monitor at any time, so there may be no call.
     pub(crate) fn answer_any_call(&self, cpu: usize) {
         let mut vcpu = self.vcpus[cpu].lock();
+        let Some(vmsa) = &vcpu.vmsa else { return };
         // While the monitor works on Linux's registers, the host must not be able to run them.
-        if vcpu
-            .vmsa
-            .as_ref()
-            .is_none_or(|vmsa| vmsa.set_runnable(false).is_err())
-        {
-            return;
-        }
-        let answer = self.take_call(&vcpu).map(|mut registers| {
+        vmsa.set_runnable(false);
+        let is_call = vmsa.stopped_by_choice() && self.take_call(vcpu.calling_area) == Ok(true);
+        let answer = is_call.then(|| vmsa.registers()).map(|mut registers| {
             let result = self.dispatch(cpu, &mut vcpu, &mut registers);
             registers.rax = result.err().map_or(0, |error| error.0);
             registers
         });
-        if let Some(vmsa) = &vcpu.vmsa {
-            // These fail only if the host took the VMSA away, and then it can never run.
-            _ = answer.map(|registers| vmsa.set_registers(registers));
-            _ = vmsa.set_runnable(true);
+        let vmsa = vcpu.vmsa.as_ref().expect("no vCPU can park itself");
+        if let Some(registers) = answer {
+            vmsa.set_registers(registers);
         }
+        vmsa.set_runnable(true);
     }
 
-    /// If the calling area is not Linux's own, the call stays pending, which Linux takes as failure.
-    fn take_call(&self, vcpu: &Vcpu) -> Option<Registers> {
-        let vmsa = vcpu.vmsa.as_ref().filter(|vmsa| vmsa.stopped_by_choice())?;
-        let pending = self.memory.hold(vcpu.calling_area, 1).ok()?;
-        if pending.read::<u8>(0).ok()? != 1 {
-            return None;
+    /// If the calling area is not Linux's own, a call stays pending, which Linux takes as failure.
+    fn take_call(&self, calling_area: u64) -> Result<bool, Error> {
+        // "Busy" is an answer, and there is no call to answer yet. This holds no frame meanwhile.
+        let area = loop {
+            match self.memory.hold(calling_area, 1) {
+                Err(Error::BUSY) => core::hint::spin_loop(),
+                held => break held?,
+            }
+        };
+        let is_pending = area.read::<u8>(0).map_err(refused)? == 1;
+        if is_pending {
+            area.write(0, &0_u8).map_err(refused)?;
         }
-        pending.write(0, &0_u8).ok()?;
-        vmsa.registers().ok()
+        Ok(is_pending)
     }
 
     fn dispatch(&self, cpu: usize, vcpu: &mut Vcpu, call: &mut Registers) -> Result<(), Error> {

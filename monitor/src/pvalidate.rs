@@ -60,7 +60,8 @@ impl Monitor {
         let list = self.memory.hold(address, room)?;
         let mut header: ListHeader = list.read(0).map_err(refused)?;
         let (count, next) = (usize::from(header.count), usize::from(header.next));
-        if next >= count || count >= room / ENTRY_SIZE || header.reserved != 0 {
+        // Linux leaves what an earlier call wrote in the reserved field, so that is not checked.
+        if next >= count || count >= room / ENTRY_SIZE {
             return Err(Error::BAD_PARAMETER);
         }
         let mut entries = [0_u64; MAX_ENTRIES];

@@ -3,14 +3,14 @@
 #![allow(unsafe_code, reason = "reaches into Linux's VMSAs")]
 
 use core::mem::offset_of;
+use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use spin::MutexGuard;
 use veil_abi::Level;
 use veil_abi::layout::{LARGE_PAGE_SIZE, PAGE_SIZE};
 use veil_abi::svsm::Error;
 use veil_abi::vmsa::{EFER_SVME, EXIT_VMGEXIT, Vmsa};
-use veil_platform::frames::{Refusal, State};
-use veil_platform::guest::GuestMemory;
+use veil_platform::frames::State;
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp;
 
@@ -32,44 +32,46 @@ pub struct Registers {
     pub r8: u64,
 }
 
-pub struct LinuxVmsa {
-    page: Page,
-    state: GuestMemory,
-}
+/// Only the host can make one of these fault, and that stops the VM: going on would let it forge
+/// or drop the result of a call.
+pub struct LinuxVmsa(Page);
 
 impl LinuxVmsa {
     /// # Safety
-    /// The page is a VMSA at VMPL3, and no Rust object lies in it.
+    /// The page is a VMSA at VMPL3, and stays the monitor's while this value lives.
     pub unsafe fn new(page: Page) -> Self {
-        // SAFETY: passed on from the caller.
-        let state = unsafe { GuestMemory::new(page.range(), ()) };
-        Self { page, state }
+        Self(page)
     }
 
-    pub fn set_runnable(&self, runnable: bool) -> Result<(), Refusal> {
-        let efer = self.state.read::<u64>(offset_of!(Vmsa, efer))? & !EFER_SVME;
-        let svme = if runnable { EFER_SVME } else { 0 };
-        self.state.write(offset_of!(Vmsa, efer), &(efer | svme))
+    fn field(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: callers name aligned 64-bit fields of the page, which the monitor has.
+        unsafe { AtomicU64::from_ptr((self.0.address() as usize + offset) as *mut u64) }
+    }
+
+    /// The write waits while the VMSA runs. It is one instruction, or the host could run Linux
+    /// between the read and the write, and so roll back its EFER.
+    pub fn set_runnable(&self, runnable: bool) {
+        let efer = self.field(offset_of!(Vmsa, efer));
+        match runnable {
+            true => efer.fetch_or(EFER_SVME, SeqCst),
+            false => efer.fetch_and(!EFER_SVME, SeqCst),
+        };
     }
 
     /// The host can stop Linux anywhere, such as half-way through setting up a call.
     pub fn stopped_by_choice(&self) -> bool {
-        self.state.read(offset_of!(Vmsa, exit_code)) == Ok(EXIT_VMGEXIT)
+        self.field(offset_of!(Vmsa, exit_code)).load(SeqCst) == EXIT_VMGEXIT
     }
 
-    pub fn registers(&self) -> Result<Registers, Refusal> {
-        let [rax, rcx, rdx, r8] = REGISTERS.map(|offset| self.state.read(offset));
-        Ok(Registers {
-            rax: rax?,
-            rcx: rcx?,
-            rdx: rdx?,
-            r8: r8?,
-        })
+    pub fn registers(&self) -> Registers {
+        let [rax, rcx, rdx, r8] = REGISTERS.map(|offset| self.field(offset).load(SeqCst));
+        Registers { rax, rcx, rdx, r8 }
     }
 
-    pub fn set_registers(&self, Registers { rax, rcx, rdx, r8 }: Registers) -> Result<(), Refusal> {
-        let mut fields = REGISTERS.into_iter().zip([rax, rcx, rdx, r8]);
-        fields.try_for_each(|(offset, value)| self.state.write(offset, &value))
+    pub fn set_registers(&self, Registers { rax, rcx, rdx, r8 }: Registers) {
+        for (offset, value) in REGISTERS.into_iter().zip([rax, rcx, rdx, r8]) {
+            self.field(offset).store(value, SeqCst);
+        }
     }
 }
 
@@ -91,15 +93,16 @@ impl Vcpu {
     }
 
     fn uses(&self, page: Page) -> bool {
-        self.vmsa.as_ref().is_some_and(|vmsa| vmsa.page == page)
+        self.vmsa.as_ref().is_some_and(|vmsa| vmsa.0 == page)
     }
 
     /// Makes sure that this vCPU's VMSA never runs again. Its frame stays the monitor's.
     fn park(&mut self) -> Result<(), rmp::InUse> {
         if let Some(vmsa) = &self.vmsa {
-            // SAFETY: no Rust object lies in a VMSA. Unlike a write, this cannot block on a VMSA
-            // that is running.
-            unsafe { rmp::set_vmsa(vmsa.page, false, true) }?;
+            vmsa.set_runnable(false);
+            // SAFETY: no Rust object lies in a VMSA.
+            let parked = unsafe { rmp::set_vmsa(vmsa.0, false, true) };
+            parked.inspect_err(|_| vmsa.set_runnable(true))?;
         }
         self.vmsa = None;
         Ok(())
@@ -160,7 +163,6 @@ impl Monitor {
         let mut vcpu = self.other_vcpu(cpu)?;
         let (vmsa, claim) = self.memory.make_vmsa(page, |vmsa| {
             check_vmsa(vmsa, self.linux_features)?;
-            // A CPU that Linux has just taken offline may still be on its way to its halt.
             vcpu.park().map_err(|_| Error::BUSY)
         })?;
         vcpu.install(vmsa, calling_area);

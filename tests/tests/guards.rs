@@ -188,7 +188,6 @@ fn a_malformed_list_changes_nothing() {
         (0, page, Error::BAD_PARAMETER),
         (2 | 2 << 16, page, Error::BAD_PARAMETER),
         (512, page, Error::BAD_PARAMETER),
-        (2 | 1 << 32, page, Error::BAD_PARAMETER),
         (2, page | 0x10, Error::BAD_PARAMETER),
         (2, page | ENTRY_LARGE, Error::BAD_PARAMETER),
         (2, page | 1 << layout::C_BIT, Error::BAD_ADDRESS),
@@ -198,7 +197,8 @@ fn a_malformed_list_changes_nothing() {
         kernel.write(list, &[header, page, second_entry]);
         assert_eq!(submit(list), error.0, "{header:#x} {second_entry:#x}");
     }
-    kernel.write(list, &[2, page, page | ENTRY_VALIDATE]);
+    // As Linux does after it has asked for a report, this leaves a number in the reserved field.
+    kernel.write(list, &[2 | 1 << 32, page, page | ENTRY_VALIDATE]);
     assert_eq!(submit(list + 1), Error::BAD_PARAMETER.0);
     for elsewhere in [
         layout::MONITOR.start,

@@ -13,7 +13,7 @@ use veil_abi::call::{POLLER_NONE, SERVICE_HOST};
 use veil_abi::config::BootConfig;
 use veil_abi::layout::MAX_CPUS;
 use veil_channel::{Identity, Server};
-use veil_platform::arena::Arena;
+use veil_platform::arena::{Arena, STACK_SIZE};
 use veil_platform::frames::FrameTable;
 use veil_platform::guest::GuestFrames;
 use veil_platform::handoff::handoff;
@@ -21,7 +21,7 @@ use veil_platform::secure_processor::{self, CERTIFICATES_SIZE, SecureProcessor};
 use veil_platform::stop::{Fatal, stop};
 use veil_platform::{cpu, launch, paging};
 use veil_service::{Host, Reason, Startup};
-use zeroize::Zeroizing;
+use zeroize::{Zeroize, Zeroizing};
 
 use crate::facilities::Facilities;
 use crate::mailbox::Mailbox;
@@ -54,6 +54,7 @@ pub fn boot(slots: Slots) -> Result<ServiceHost, Fatal> {
     // This and the evidence take the room of vCPU 0's stack, which lies in the image.
     let rescue_buffer = Mutex::new(arena.take(rescue::BUFFER_SIZE)?);
     let (facilities, channel) = attest(slots, config, &mut arena)?;
+    wipe_stack_below();
 
     start_services(config, facilities, arena);
     Ok(ServiceHost {
@@ -73,6 +74,7 @@ pub fn boot(slots: Slots) -> Result<ServiceHost, Fatal> {
 
 /// Makes the signing key, and gets the one report that binds it. This level's key for the secure
 /// processor is gone afterwards.
+#[inline(never)]
 fn attest(
     slots: Slots,
     config: &'static BootConfig,
@@ -104,6 +106,13 @@ fn attest(
         readers.ok_or(Reason::BadConfig)?,
     );
     Ok((facilities, channel))
+}
+
+/// Moving a key leaves copies of it in frames that have returned.
+#[inline(never)]
+fn wipe_stack_below() {
+    let mut below = [0_u64; STACK_SIZE / 2 / size_of::<u64>()];
+    below.zeroize();
 }
 
 /// Hosts throttle requests to the secure processor, for a few seconds at most.

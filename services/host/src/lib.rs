@@ -96,7 +96,7 @@ pub fn main(slots: slot::Slots, cpu: usize) -> Result<Infallible, Fatal> {
     // From here on Linux is gone, and only a host that holds the VM for its owner still runs this.
     this.facilities.tell_host_of_any_halt();
     if cpu == 0 {
-        return Ok(this.rescue()?);
+        this.rescue();
     }
     loop {
         cpu::sleep();

@@ -23,7 +23,10 @@ pub struct Mailbox {
     block: Option<GuestMemory>,
     /// Linux can change the block at any time, so services see only these private copies.
     request: &'static mut [u8],
-    pub reply: &'static mut [u8],
+    reply: &'static mut [u8],
+    /// The size and status of a reply that has not reached the block. The host can make a copy
+    /// fault, and must not get a call repeated that way.
+    unsent: Option<(usize, u32)>,
 }
 
 impl Mailbox {
@@ -32,7 +35,25 @@ impl Mailbox {
             block: None,
             request: arena.take(MAX_PAYLOAD)?,
             reply: arena.take(MAX_PAYLOAD)?,
+            unsent: None,
         })
+    }
+
+    /// For when Linux is gone.
+    pub fn reuse_reply(&mut self) -> &mut [u8] {
+        self.unsent = None;
+        self.reply
+    }
+
+    fn send_reply(&mut self) -> Result<(), Refusal> {
+        if let (Some(block), Some((size, status))) = (&self.block, self.unsent) {
+            block.write(PAYLOAD_OFFSET, &self.reply[..size])?;
+            block.write(offset_of!(BlockHeader, reply_size), &(size as u32))?;
+            block.write(offset_of!(BlockHeader, status), &status)?;
+            block.write(STATE, &STATE_DONE)?;
+            self.unsent = None;
+        }
+        Ok(())
     }
 
     pub fn show_poller(&self, state: u8) {
@@ -51,11 +72,12 @@ impl ServiceHost {
             mailbox.block = self.frames.lent(end.saturating_sub(BLOCK_SIZE as u64)..end);
             mailbox.show_poller(self.poller.load(Ordering::Acquire));
         }
-        // A block that cannot be reached is one that the host has taken away.
+        // After a fault the block still says that it is pending, so Linux asks again.
         !self.facilities.is_halted() && self.try_to_answer(mailbox, cpu).unwrap_or(false)
     }
 
     fn try_to_answer(&self, mailbox: &mut Mailbox, cpu: usize) -> Result<bool, Refusal> {
+        mailbox.send_reply()?;
         let block = mailbox.block.as_ref().ok_or(Refusal::WrongState)?;
         if block.read::<u8>(STATE)? != STATE_PENDING {
             return Ok(false);
@@ -72,17 +94,14 @@ impl ServiceHost {
         if self.facilities.is_halted() {
             return Ok(true);
         }
-        let (size, status) = match result {
+        mailbox.unsent = Some(match result {
             Ok(size) => (size, STATUS_OK),
             Err(error) => {
                 self.note_refusal(cpu, &header, error);
                 (0, error.0)
             }
-        };
-        block.write(PAYLOAD_OFFSET, &mailbox.reply[..size])?;
-        block.write(offset_of!(BlockHeader, reply_size), &(size as u32))?;
-        block.write(offset_of!(BlockHeader, status), &status)?;
-        block.write(STATE, &STATE_DONE)?;
+        });
+        mailbox.send_reply()?;
         Ok(true)
     }
 }

@@ -1,7 +1,5 @@
 //! The owner's channel on the second serial port, for when Linux no longer runs.
 
-use core::convert::Infallible;
-
 use veil_abi::channel::MAX_FRAME;
 use veil_platform::cpu;
 use veil_platform::ghcb::{self, Ghcb};
@@ -15,7 +13,7 @@ pub const BUFFER_SIZE: usize = cobs::max_encoding_length(MAX_FRAME);
 const DELIMITER: u8 = 0;
 
 impl ServiceHost {
-    pub(crate) fn rescue(&self) -> Result<Infallible, Refused> {
+    pub(crate) fn rescue(&self) -> ! {
         // Linux may have been stopped between posting a call and switching.
         self.answer_all();
         self.facilities.announce(&Event {
@@ -24,16 +22,25 @@ impl ServiceHost {
         });
 
         let mut wire = self.rescue_buffer.lock();
-        ghcb::with(|ghcb| RESCUE.init(ghcb))?;
         loop {
-            let size = ghcb::with(|ghcb| receive(ghcb, &mut wire))?;
+            // The log is lost when this VM ends, so no failure is a reason to give up.
+            _ = ghcb::with(|ghcb| self.serve_port(ghcb, &mut wire));
+            cpu::sleep();
+        }
+    }
+
+    fn serve_port(&self, ghcb: &Ghcb, wire: &mut [u8]) -> Result<(), Refused> {
+        RESCUE.init(ghcb)?;
+        loop {
+            let size = receive(ghcb, wire)?;
             // A frame that was cut or is too long is answered as an empty one is: with a refusal.
             let size = cobs::decode_in_place(&mut wire[..size]).unwrap_or(0);
-            let answer = &mut self.mailboxes[0].lock().reply;
+            let mut mailbox = self.mailboxes[0].lock();
+            let answer = mailbox.reuse_reply();
             let size = self.answer_frame(&mut wire[..size.min(MAX_FRAME)], answer);
-            let size = cobs::encode(&answer[..size], &mut wire);
+            let size = cobs::encode(&answer[..size], wire);
             for part in [&[DELIMITER], &wire[..size], &[DELIMITER]] {
-                ghcb::with(|ghcb| RESCUE.write(ghcb, part))?;
+                RESCUE.write(ghcb, part)?;
             }
         }
     }

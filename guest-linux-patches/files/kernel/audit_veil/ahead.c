@@ -22,7 +22,7 @@
 /* Tools for audit's format take lines of about 8 KB, and hex doubles an argument. */
 #define ARGV_RECORD_SIZE	7500
 #define ARGV_PIECE_SIZE		3000
-#define ARGV_NAME_SIZE		24
+#define ARGV_NAME_SIZE		20
 
 /*
  * Unlike audit_log_start(), this heeds neither auditd's backlog nor the exclude
@@ -163,9 +163,9 @@ static void write_argv(struct audit_context *ctx, int argc, const char *arg)
 				used = 0;
 			}
 			if (in_pieces)
-				audit_log_format(ab, " a%d[%d]=", i, piece++);
+				audit_log_format(ab, " arg%d[%d]=", i, piece++);
 			else
-				audit_log_format(ab, " a%d=", i);
+				audit_log_format(ab, " arg%d=", i);
 			audit_log_n_untrustedstring(ab, arg, size);
 			used += most;
 			arg += size;

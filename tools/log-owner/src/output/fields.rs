@@ -63,9 +63,10 @@ fn field(kind: u16, word: &[u8]) -> Option<Field<'_>> {
     Some(Field { name, value })
 }
 
-/// The numbers in `a3`, or in `a3[1]` for a piece of a long argument.
+/// The numbers in `a3`, or in `a3[1]` for a piece of a long argument. Veil's records have `arg3`,
+/// since outside EXECVE records ausearch takes `a3` for a number.
 fn argument(name: &str) -> Option<(usize, usize)> {
-    let name = name.strip_prefix('a')?;
+    let name = name.strip_prefix("arg").or(name.strip_prefix('a'))?;
     let (number, piece) = match name.strip_suffix(']') {
         Some(name) => name.split_once('[')?,
         None => (name, "0"),

@@ -86,8 +86,12 @@ fn json_joins_the_records_of_interleaved_events() {
         "saddr=020001BB0A0000010000000000000000",
     );
     vm.record(LOG_TYPE_CALL, 2, "arch=c000003e entry_syscall=59");
-    vm.record(LOG_TYPE_ARGV, 2, r#"argc=3 a0="date" a1="" a2[0]=61C3"#);
-    vm.record(LOG_TYPE_ARGV, 2, r#"a2[1]=A920 a2[2]="z""#);
+    vm.record(
+        LOG_TYPE_ARGV,
+        2,
+        r#"argc=3 arg0="date" arg1="" arg2[0]=61C3"#,
+    );
+    vm.record(LOG_TYPE_ARGV, 2, r#"arg2[1]=A920 arg2[2]="z""#);
     vm.record(
         SYSCALL,
         2,

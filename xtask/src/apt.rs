@@ -136,18 +136,10 @@ pub fn find(folder: &Path, start: &str, end: &str) -> Result<PathBuf> {
     Ok(folder.join(name))
 }
 
-/// Unpacks every .deb file of `folder` into `out`, running none of their scripts.
-pub fn unpack(folder: &Path, out: &Path) -> Result<()> {
-    for name in files::list(folder)? {
-        if name.extension().is_some_and(|ending| ending == "deb") {
-            let mut dpkg = Command::new("dpkg-deb");
-            dpkg.arg("--extract")
-                .arg(folder.join(name))
-                .arg(out)
-                .read()?;
-        }
-    }
-    Ok(())
+/// Unpacks a .deb file into `out`, running none of its scripts.
+pub fn unpack(package: &Path, out: &Path) -> Result<()> {
+    let mut dpkg = Command::new("dpkg-deb");
+    dpkg.arg("--extract").arg(package).arg(out).read().map(drop)
 }
 
 #[cfg(test)]

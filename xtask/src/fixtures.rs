@@ -103,9 +103,7 @@ fn debian_guest(project: &Project) -> Result<()> {
     let busybox = initrd::debian_programs(project)?.join("bin/busybox");
     let picked = cache::result(project, "debian-kernel", &key, |out| {
         let unpacked = out.join("unpacked");
-        let mut dpkg = Command::new("dpkg-deb");
-        dpkg.arg("--extract").arg(&package).arg(&unpacked);
-        progress::step("Unpacking Debian's kernel", &mut dpkg)?;
+        apt::unpack(&package, &unpacked)?;
         let kernel = apt::find(&unpacked.join("boot"), "vmlinuz-", "")?;
         files::copy(&kernel, &out.join("vmlinuz"))?;
         pick_modules(&unpacked, &busybox, &out.join("root"))?;

@@ -1,6 +1,5 @@
 //! The default guest's root file system: Debian's BusyBox and audit tools, `veil`, and guest/root/.
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,9 +14,13 @@ use crate::project::Project;
 use crate::{files, rust};
 
 pub const LIBRARIES: &str = "lib/x86_64-linux-gnu";
-pub const INTERPRETER: &str = "lib64/ld-linux-x86-64.so.2";
+const INTERPRETER: &str = "ld-linux-x86-64.so.2";
 
-const DEBIAN_PACKAGES: [&str; 2] = ["busybox-static", "auditd"];
+/// Static, so that commands start quickly under emulation.
+const APPLETS_PACKAGE: &str = "busybox-static";
+/// The static build's shell runs applets without an `execve`, so audit rules would miss them.
+const SHELL_PACKAGE: &str = "busybox";
+const AUDIT_PACKAGE: &str = "auditd";
 const AUDIT_TOOLS: [&str; 4] = ["auditd", "auditctl", "ausearch", "aureport"];
 /// The C library opens this by name when a thread is cancelled, as auditd's are.
 const UNWINDER: &str = "libgcc_s.so.1";
@@ -64,23 +67,21 @@ pub fn debian_programs(project: &Project) -> Result<PathBuf> {
         }
     };
     cache::result(project, "guest-programs", &key, |out| {
-        let unpacked = out.join("unpacked");
-        apt::unpack(&debs, &unpacked)?;
-        let copied = copy_busybox(&unpacked, out).and_then(|()| copy_audit_tools(&unpacked, out));
-        copied.with_context(|| format!("cannot make the guest from {}", debs.display()))?;
-        files::remove(&unpacked)
+        assemble(&debs, out)
+            .with_context(|| format!("cannot make the guest from {}", debs.display()))
     })
 }
 
 fn download(project: &Project) -> Result<PathBuf> {
-    let key = Key::new().bytes(DEBIAN_PACKAGES.join(" "));
+    let programs = [APPLETS_PACKAGE, SHELL_PACKAGE, AUDIT_PACKAGE];
+    let key = Key::new().bytes(programs.join(" "));
     cache::result(project, "source-guest", &key, |out| {
         let apt = Apt::new(project, None)?;
-        let needed = apt.with_dependencies(&DEBIAN_PACKAGES)?;
+        let needed = apt.with_dependencies(&[SHELL_PACKAGE, AUDIT_PACKAGE])?;
         // The rest is there for the packages' installation scripts.
         let is_library = |name: &&str| name.starts_with("lib") && !name.contains("perl");
         let libraries = needed.iter().map(String::as_str).filter(is_library);
-        apt.download(&Vec::from_iter(libraries.chain(DEBIAN_PACKAGES)), out)
+        apt.download(&Vec::from_iter(libraries.chain(programs)), out)
     })
 }
 
@@ -91,10 +92,33 @@ pub fn locate(unpacked: &Path, name: &str) -> Result<PathBuf> {
     found.with_context(|| format!("no package holds /{name}"))
 }
 
-fn copy_busybox(unpacked: &Path, out: &Path) -> Result<()> {
-    let busybox = locate(unpacked, "bin/busybox")?;
-    files::copy(&busybox, &out.join("bin/busybox"))?;
-    for applet in Command::new(busybox).arg("--list-full").read()?.lines() {
+fn assemble(debs: &Path, out: &Path) -> Result<()> {
+    let unpacked = out.join("unpacked");
+    for name in files::list(debs)? {
+        if name.extension().is_some_and(|ending| ending == "deb") {
+            apt::unpack(&debs.join(name), &unpacked)?;
+        }
+    }
+    let mut programs = Vec::new();
+    for tool in AUDIT_TOOLS.map(|tool| format!("sbin/{tool}")) {
+        files::copy(&locate(&unpacked, &tool)?, &out.join(&tool))?;
+        programs.push(out.join(tool));
+    }
+    // Both packages have the same file.
+    for (package, name) in [(SHELL_PACKAGE, "bin/sh"), (APPLETS_PACKAGE, "bin/busybox")] {
+        apt::unpack(&apt::find(debs, &format!("{package}_"), ".deb")?, &unpacked)?;
+        files::copy(&locate(&unpacked, "bin/busybox")?, &out.join(name))?;
+        programs.push(out.join(name));
+    }
+    symlink("sh", out.join("bin/ash"))?;
+    link_applets(out)?;
+    copy_libraries(&programs, &unpacked, out)?;
+    files::remove(&unpacked)
+}
+
+fn link_applets(out: &Path) -> Result<()> {
+    let mut busybox = Command::new(out.join("bin/busybox"));
+    for applet in busybox.arg("--list-full").read()?.lines() {
         let link = out.join(applet);
         if !link.exists() {
             files::create_folder(link.parent().unwrap_or(out))?;
@@ -104,21 +128,27 @@ fn copy_busybox(unpacked: &Path, out: &Path) -> Result<()> {
     Ok(())
 }
 
-fn copy_audit_tools(unpacked: &Path, out: &Path) -> Result<()> {
-    let mut pending = vec![format!("{LIBRARIES}/{UNWINDER}")];
-    pending.extend(AUDIT_TOOLS.map(|tool| format!("sbin/{tool}")));
-    let mut copied = BTreeSet::new();
-    while let Some(name) = pending.pop() {
-        if copied.insert(name.clone()) {
-            let source = locate(unpacked, &name)?;
-            files::copy(&source, &out.join(&name))?;
-            let headers = Command::new("objdump").arg("-p").arg(source).read()?;
-            let lines = headers.lines().map(str::trim);
-            let needed = lines.filter_map(|line| line.strip_prefix("NEEDED"));
-            pending.extend(needed.map(|library| format!("{LIBRARIES}/{}", library.trim())));
+fn copy_libraries(programs: &[PathBuf], unpacked: &Path, out: &Path) -> Result<()> {
+    let mut pending = vec![UNWINDER.to_owned()];
+    for program in programs {
+        pending.extend(needed_libraries(program)?);
+    }
+    while let Some(library) = pending.pop() {
+        let name = format!("{LIBRARIES}/{library}");
+        let copy = out.join(&name);
+        if !copy.exists() {
+            files::copy(&locate(unpacked, &name)?, &copy)?;
+            pending.extend(needed_libraries(&copy)?);
         }
     }
     files::create_folder(&out.join("lib64"))?;
-    let target = INTERPRETER.replace("lib64", &format!("../{LIBRARIES}"));
-    Ok(symlink(target, out.join(INTERPRETER))?)
+    let target = format!("../{LIBRARIES}/{INTERPRETER}");
+    Ok(symlink(target, out.join("lib64").join(INTERPRETER))?)
+}
+
+fn needed_libraries(program: &Path) -> Result<Vec<String>> {
+    let headers = Command::new("objdump").arg("-p").arg(program).read()?;
+    let lines = headers.lines().map(str::trim);
+    let needed = lines.filter_map(|line| line.strip_prefix("NEEDED"));
+    Ok(needed.map(|name| name.trim().to_owned()).collect())
 }

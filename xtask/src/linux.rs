@@ -41,8 +41,9 @@ pub fn tarball(project: &Project) -> Result<Tarball> {
     let package = format!("linux-source-{SERIES}");
     let unpacked = cache::result(project, "source-linux", &Key::new().bytes(SERIES), |out| {
         Apt::new(project, None)?.download(&[&package], out)?;
-        apt::unpack(out, out)?;
-        files::remove(&apt::find(out, &package, ".deb")?)
+        let download = apt::find(out, &package, ".deb")?;
+        apt::unpack(&download, out)?;
+        files::remove(&download)
     })?;
     Tarball::open(project, &unpacked.join(format!("usr/src/{package}.tar.xz")))
 }

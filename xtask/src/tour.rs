@@ -73,7 +73,7 @@ fn attestation(stage: &mut Stage) -> Result<()> {
 fn audit_log(stage: &mut Stage) -> Result<()> {
     let own_log = "/var/log/audit/audit.log";
     stage.guest("auditd && auditctl -a always,exit -F arch=b64 -S execve")?;
-    stage.guest("/bin/cp /bin/busybox /root/backdoor")?;
+    stage.guest("cp /bin/busybox /root/backdoor")?;
     let search = format!("grep -m1 'EXECVE.*backdoor' {own_log}");
     let recorded = stage.guest(&format!("until {search}; do sleep 0.1; done"))?;
     verdict(

@@ -12,7 +12,7 @@ use veil_abi::svsm::{self, ENTRY_LARGE, ENTRY_VALIDATE, Error, ListHeader, Secre
 use veil_platform::arena::Arena;
 use veil_platform::guest::GuestMemory;
 use veil_platform::host::Refused;
-use veil_platform::machine::{LEGACY_HOLE, Machine};
+use veil_platform::machine::{LEGACY_HOLE, LEGACY_ROMS, Machine};
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp;
 use veil_platform::stop::Fatal;
@@ -28,16 +28,17 @@ pub fn validate_ram(machine: &Machine) -> Result<(Vec<Range<u64>>, &'static mut 
     let secrets = unsafe { &*(LINUX_SECRETS_PAGE as *const Secrets) };
     let firmware = secrets.svsm_base..secrets.svsm_base + secrets.svsm_size;
     let ram: Vec<_> = machine.ram_without(&firmware).collect();
+    let needed = ram.iter().cloned().chain([LEGACY_ROMS]);
     if firmware.is_empty() {
         // SAFETY: the ranges do not overlap, and no RAM is validated at launch. Linux reads the
-        // BIOS's data from the first page, so that must be zero.
+        // first MiB for the BIOS's tables, so that must be zero.
         unsafe {
-            ram.iter()
-                .for_each(|range| rmp::validate_range(range.clone()));
-            rmp::zero(0..PAGE_SIZE);
+            needed.for_each(|range| rmp::validate_range(range));
+            rmp::zero(0..LEGACY_HOLE.start);
+            rmp::zero(LEGACY_ROMS);
         }
     } else {
-        ask_monitor(&mut ram.iter().cloned().flat_map(Page::cover))?;
+        ask_monitor(&mut needed.flat_map(Page::cover))?;
     }
     let low = ram.iter().find(|range| range.start == LEGACY_HOLE.end);
     let low = low.ok_or(Reason::TooLittleMemory)?.clone();

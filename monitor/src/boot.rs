@@ -16,7 +16,7 @@ use veil_platform::arena::{Arena, STACK_SIZE, address_of};
 use veil_platform::frames::{FrameTable, State};
 use veil_platform::guest::GuestFrames;
 use veil_platform::handoff::{HOST_MEMORY_PER_CPU, handoff};
-use veil_platform::machine::Machine;
+use veil_platform::machine::{LEGACY_ROMS, Machine};
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp::{self, Access};
 use veil_platform::secure_processor::SecureProcessor;
@@ -114,6 +114,7 @@ fn divide_ram(
         let states = arena.take(frames as usize)?;
         let ram = machine
             .ram_without(&taken)
+            .chain([LEGACY_ROMS])
             .map(|range| (range, State::Unvalidated));
         for (range, state) in ram.chain([(LINUX_PAGES, State::Linux)]) {
             let frames = (range.start / PAGE_SIZE) as usize..(range.end / PAGE_SIZE) as usize;

@@ -12,6 +12,9 @@ use crate::stop::Fatal;
 pub const MAX_RANGES: usize = 32;
 /// The PC's video memory and ROMs, which hosts report as RAM.
 pub const LEGACY_HOLE: Range<u64> = 0xa_0000..0x10_0000;
+/// The part of that hole which distribution kernels read as private memory, in search of an iSCSI
+/// boot table. It is Linux's, and zero, but not in its memory map.
+pub const LEGACY_ROMS: Range<u64> = 0xc_0000..LEGACY_HOLE.end;
 /// Devices and the firmware.
 pub const DEVICE_HOLE: Range<u64> = 0xc000_0000..0x1_0000_0000;
 

@@ -74,6 +74,7 @@ impl ServiceHost {
             result = result.and_then(|()| writeln!(reply, "{name}.{key}={value}"));
         };
         let access = self.config.setting("guest.host_access");
+        line("host", "id", &SERVICE_HOST);
         line("host", "version", &env!("CARGO_PKG_VERSION"));
         line("host", "access", &access.unwrap_or("unknown"));
         line("host", "cpus", &self.cpus);

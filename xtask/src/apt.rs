@@ -96,7 +96,7 @@ impl Apt {
             places.push(("Dir::Etc::SourceParts", "none"));
         }
         let mut command = Command::new(program);
-        command.env("LC_ALL", "C");
+        command.env("LC_ALL", "C").arg("-oAcquire::Languages=none");
         for (option, place) in places {
             command.arg(format!("-o{option}={}", self.state.join(place).display()));
         }

@@ -67,6 +67,8 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
+    /// Give the tour with the install tree as it stands, building none of it
+    Tour,
     /// Run the linters
     Lint {
         /// Only these
@@ -101,6 +103,7 @@ fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
         }
         Task::Build { parts } => parts::build(project, &parts, Company::Alone),
         Task::Test { full } => test(project, full),
+        Task::Tour => tour::give(project),
         Task::Lint { linters } if linters.is_empty() => {
             lint::run(project, Linter::value_variants())
         }

@@ -60,9 +60,12 @@ fn apt_get() -> Result<Command> {
 }
 
 pub fn rust_targets(targets: &[&str]) -> Result<()> {
-    let libraries = rust::sysroot()?.join("lib/rustlib");
-    let mut missing = targets.iter().filter(|name| !libraries.join(name).exists());
-    missing.try_for_each(|name| rustup("target", name))
+    for target in targets {
+        if !rust::sysroot()?.join("lib/rustlib").join(target).exists() {
+            rustup("target", target)?;
+        }
+    }
+    Ok(())
 }
 
 pub fn rust_linters() -> Result<()> {

@@ -59,13 +59,13 @@ fn attestation(stage: &mut Stage) -> Result<()> {
 
     let other_image = stage.owner("attest --trust-emulator --set log.mode=batched")?;
     verdict(
-        other_image.failed_with("digest"),
+        other_image.failed_with("another image"),
         "An owner who expects even one other setting refuses this VM.",
     )?;
 
     let stranger = stage.owner("attest --trust-emulator --key stranger/keys/owner.key")?;
     verdict(
-        stranger.failed_with("key"),
+        stranger.failed_with("the VM refused"),
         "The VM refuses anyone but its owner.",
     )
 }
@@ -88,7 +88,11 @@ fn audit_log(stage: &mut Stage) -> Result<()> {
     let wiped = stage.guest(&search)?.failed_with("No such file");
     verdict(wiped, "Auditing is off, and the guest's own log is gone.")?;
 
-    let evidence = ["\"/root/backdoor\"", "op=remove_rule", "audit_enabled=0"];
+    let evidence = [
+        "\"/root/backdoor\"",
+        "op=remove_rule key",
+        "audit_enabled=0 old",
+    ];
     let fetched = stage.owner_filtered("log fetch --trust-emulator", &evidence)?;
     verdict(
         evidence.iter().all(|words| fetched.succeeded_with(words)),

@@ -16,7 +16,7 @@ use veil_platform::arena::{Arena, STACK_SIZE, address_of};
 use veil_platform::frames::{FrameTable, State};
 use veil_platform::guest::GuestFrames;
 use veil_platform::handoff::{HOST_MEMORY_PER_CPU, handoff};
-use veil_platform::machine::Machine;
+use veil_platform::machine::{LEGACY_ROMS, Machine};
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp::{self, Access};
 use veil_platform::secure_processor::SecureProcessor;
@@ -113,6 +113,7 @@ fn divide_ram(
         let states = arena.take(frames as usize)?;
         let ram = machine
             .ram_without(&taken)
+            .chain([LEGACY_ROMS])
             .map(|range| (range, State::Unvalidated));
         let launched = linux_launch_pages(config).map(|range| (range, State::Linux));
         for (range, state) in ram.chain(launched) {

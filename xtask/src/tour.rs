@@ -62,13 +62,13 @@ fn attestation(stage: &mut Stage) -> Result<()> {
 
     let other_image = stage.owner("attest --trust-emulator --set log.mode=batched")?;
     verdict(
-        other_image.failed_with("digest"),
+        other_image.failed_with("another image"),
         "An owner who expects even one other setting refuses this VM.",
     )?;
 
     let stranger = stage.owner("attest --trust-emulator --key stranger/keys/owner.key")?;
     verdict(
-        stranger.failed_with("key"),
+        stranger.failed_with("the VM refused"),
         "The VM refuses anyone but its owner.",
     )
 }
@@ -76,7 +76,7 @@ fn attestation(stage: &mut Stage) -> Result<()> {
 fn audit_log(stage: &mut Stage) -> Result<()> {
     let own_log = "/var/log/audit/audit.log";
     stage.guest("auditd && auditctl -a always,exit -F arch=b64 -S execve")?;
-    stage.guest("/bin/cp /bin/busybox /root/backdoor")?;
+    stage.guest("cp /bin/busybox /root/backdoor")?;
     let search = format!("grep -m1 'EXECVE.*backdoor' {own_log}");
     let recorded = stage.guest(&format!("until {search}; do sleep 0.1; done"))?;
     verdict(
@@ -91,7 +91,11 @@ fn audit_log(stage: &mut Stage) -> Result<()> {
     let wiped = stage.guest(&search)?.failed_with("No such file");
     verdict(wiped, "Auditing is off, and the guest's own log is gone.")?;
 
-    let evidence = ["\"/root/backdoor\"", "op=remove_rule", "audit_enabled=0"];
+    let evidence = [
+        "\"/root/backdoor\"",
+        "op=remove_rule key",
+        "audit_enabled=0 old",
+    ];
     let fetched = stage.owner_filtered("log fetch --trust-emulator", &evidence)?;
     verdict(
         evidence.iter().all(|words| fetched.succeeded_with(words)),

@@ -99,6 +99,8 @@ fn everything_that_decides_security_changes_the_digest() {
         fs::write(project.file(name), bytes).unwrap();
     }
     let services = install_tree().join("share/veil/examples/counter-services.elf");
+    let other = Project::new();
+    let stranger = other.file("keys/module.crt");
     let changes = [
         "guest.host_access=false",
         "guest.run=true",
@@ -114,6 +116,10 @@ fn everything_that_decides_security_changes_the_digest() {
         "log.when_full=halt",
         "log.batch_delay_ms=11",
         "log.strict_calls=read",
+        "kci.enabled=false",
+        "kci.add_modules=false",
+        &format!("kci.certificates=keys/module.crt,{}", stranger.display()),
+        &format!("kci.deny={}", "ab".repeat(48)),
         "firmware.memory=1M",
         "firmware.settings.a.b=1",
         &format!("firmware.services={}", services.display()),
@@ -132,8 +138,16 @@ fn a_copy_of_the_public_files_from_windows_gives_the_same_digest() {
     let (owner, third_party) = (Project::new(), Project::new());
     let config = "version = 1\n[guest]\nrun = '''\necho 1\necho 2\n'''\n";
     fs::write(owner.file("veil.toml"), config).unwrap();
-    fs::remove_file(third_party.file("keys/owner.key")).unwrap();
-    for name in ["veil.toml", "keys/owner.pub"] {
+    let digest = build(&owner, &[]);
+    for name in ["keys/owner.key", "keys/module.key"] {
+        fs::remove_file(third_party.file(name)).unwrap();
+    }
+    for name in [
+        "veil.toml",
+        "veil.signatures",
+        "keys/owner.pub",
+        "keys/module.crt",
+    ] {
         let text = fs::read_to_string(owner.file(name)).unwrap();
         fs::write(
             third_party.file(name),
@@ -141,7 +155,7 @@ fn a_copy_of_the_public_files_from_windows_gives_the_same_digest() {
         )
         .unwrap();
     }
-    assert_eq!(build(&third_party, &[]), build(&owner, &[]));
+    assert_eq!(build(&third_party, &[]), digest);
 }
 
 #[test]

@@ -58,7 +58,7 @@ impl Linux {
         if project.exists() {
             linux.certificates = certificates::of_project(project)?;
         }
-        if !linux.initrd.bytes.is_empty() || !guest.run.is_empty() {
+        if (project.exists() && !linux.initrd.bytes.is_empty()) || !guest.run.is_empty() {
             linux.complete_initrd(project)?;
         }
         Ok(linux)
@@ -182,16 +182,21 @@ impl Entry {
 
 /// Linux unpacks one archive after another, if each starts at a multiple of four bytes.
 fn append(initrd: &mut Vec<u8>, entries: &[Entry]) -> Result<()> {
-    // The zeros also tell Linux's LZ4 reader that a compressed archive has ended.
-    initrd.resize(initrd.len().next_multiple_of(4) + 4, 0);
+    let mut archive = Vec::new();
     for Entry { name, mode, bytes } in entries {
         let mut entry = newc::Builder::new(name)
             .mode(*mode)
-            .write(&mut *initrd, bytes.len().try_into()?);
+            .write(&mut archive, bytes.len().try_into()?);
         entry.write_all(bytes)?;
         entry.finish()?;
     }
-    newc::trailer(initrd)?;
+    newc::trailer(&mut archive)?;
+    // The initrd may be the complete one that `veilctl build` wrote.
+    if !initrd.ends_with(&archive) {
+        // The zeros also tell Linux's LZ4 reader that a compressed archive has ended.
+        initrd.resize(initrd.len().next_multiple_of(4) + 4, 0);
+        initrd.extend(archive);
+    }
     Ok(())
 }
 

@@ -99,7 +99,11 @@ fn shellcheck(project: &Project) -> Result<()> {
 
 fn check_linux(project: &Project) -> Result<()> {
     let tree = WorkTree::open(project, "linux", &linux::tarball(project)?)?;
-    let folders = ["guest-linux-patches/files", "tests/hostile-module"];
+    let folders = [
+        "examples/module",
+        "guest-linux-patches/files",
+        "tests/hostile-module",
+    ];
     let options = ["--no-tree", "--show-types"];
     checkpatch(
         project,

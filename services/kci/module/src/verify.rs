@@ -110,8 +110,7 @@ fn claim<'a>(trust: &Trust, file: &'a [u8]) -> Result<(Signer<'a>, HashKind), Re
     require!(
         file.len() <= MAX_FILE_SIZE,
         TooLarge,
-        "the file has {} bytes, and the limit is {} MiB",
-        file.len(),
+        "the file is over the limit of {} MiB",
         MAX_FILE_SIZE >> 20
     );
     let is_known = |id| trust.keys_named(id).next().is_some();

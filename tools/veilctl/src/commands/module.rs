@@ -188,7 +188,9 @@ fn print_text(path: &Path, verdict: &Verdict, signer: Option<&Certificate>) -> R
             print(format_args!("  error   {error}"))?;
         }
     }
-    print(format_args!("  hash    {}", verdict.hash))?;
+    if let Some(hash) = verdict.hash {
+        print(format_args!("  hash    {hash}"))?;
+    }
     if let Some(Certificate { key, subject, .. }) = signer {
         print(format_args!("  signer  {} ({subject})", key.fingerprint))?;
     }
@@ -207,7 +209,7 @@ fn print_json(path: &Path, verdict: &Verdict, signer: Option<&Certificate>) -> R
         "errno": refusal.map_or(0, |it| it.errno()),
         "name": approved.map(|it| &it.name),
         "needs": approved.map(|it| &it.needs),
-        "hash": verdict.hash.to_string(),
+        "hash": verdict.hash.map(|it| it.to_string()),
         "signer": signer.map(|it| it.key.fingerprint.to_string()),
         "subject": signer.map(|it| &it.subject),
     }))

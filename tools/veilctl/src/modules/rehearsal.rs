@@ -22,7 +22,8 @@ const FEATURES: [u32; 32] = [u32::MAX; 32];
 const BUILT_IN: &str = "vmlinux";
 
 pub struct Verdict {
-    pub hash: ModuleHash,
+    /// A file that is too large is not read to its end.
+    pub hash: Option<ModuleHash>,
     /// Known once the signature has passed.
     pub signer: Option<Fingerprint>,
     pub outcome: Result<Approved, Refusal>,
@@ -88,7 +89,7 @@ impl Rehearsal {
             }
         };
         Verdict {
-            hash: checked.hash,
+            hash: (file.len() <= MAX_FILE_SIZE).then_some(checked.hash),
             signer: checked.outcome.as_ref().ok().map(|it| it.signer),
             outcome: checked
                 .outcome

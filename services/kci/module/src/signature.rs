@@ -226,10 +226,11 @@ pub(crate) fn signer(
     let choose = || {
         let mut signers = SliceReader::new(signer_infos(message)?)?;
         let mut chosen = signers.sequence(signer_info)?;
+        let mut is_settled = is_known(chosen.name.id());
         while !signers.is_finished() {
             let other = signers.sequence(signer_info)?;
-            if !is_known(chosen.name.id()) && is_known(other.name.id()) {
-                chosen = other;
+            if !is_settled && is_known(other.name.id()) {
+                (chosen, is_settled) = (other, true);
             }
         }
         der::Result::Ok(chosen)

@@ -120,7 +120,8 @@ impl Service for Kci {
         let kernel_pages = kernel.as_ref().map_or(0, Kernel::pages);
         report("locked", &kernel.as_ref().is_some_and(Kernel::is_locked));
         report("modules", &modules.loaded().count());
-        report("refused_modules", &modules.refused());
+        report("approved_modules", &modules.approvals);
+        report("refused_modules", &modules.refusals);
         report("pages", &(kernel_pages + modules.pages()));
     }
 }

@@ -16,14 +16,17 @@ use crate::module::{Context, Identity, Module};
 pub struct Modules {
     /// A module's number is its index plus one.
     slots: Vec<Option<Module>>,
-    refused: u64,
+    /// These count even what a full log has had to drop.
+    pub approvals: u64,
+    pub refusals: u64,
 }
 
 impl Modules {
     pub fn new() -> Self {
         Self {
             slots: Vec::with_capacity(KCI_MAX_MODULES),
-            refused: 0,
+            approvals: 0,
+            refusals: 0,
         }
     }
 
@@ -38,7 +41,7 @@ impl Modules {
                 let detail = format_args!("kci holds {KCI_MAX_MODULES} modules already");
                 let refusal = Refusal::new(Cause::NoRoom, detail);
                 Identity::default().announce_refusal(&refusal, facilities);
-                self.refused += 1;
+                self.refusals += 1;
                 return Ok(job.progress(Err(refusal.into())));
             };
             self.slots[index] = Some(Module::default());
@@ -54,9 +57,11 @@ impl Modules {
             kernel,
             others: self,
         };
+        let was_loaded = module.is_loaded();
         let progress = module.work(&mut job, &context);
+        self.approvals += u64::from(module.is_loaded() && !was_loaded);
         self.slots[index] = Some(module).filter(|module| !module.is_gone());
-        self.refused += u64::from(progress.is_ok_and(|progress| progress.state == KCI_REFUSED));
+        self.refusals += u64::from(progress.is_ok_and(|progress| progress.state == KCI_REFUSED));
         progress
     }
 
@@ -103,10 +108,6 @@ impl Modules {
             reply.push(line.as_bytes())?;
         }
         Ok(())
-    }
-
-    pub fn refused(&self) -> u64 {
-        self.refused
     }
 
     pub fn pages(&self) -> usize {

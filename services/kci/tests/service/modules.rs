@@ -131,6 +131,7 @@ fn a_module_runs_from_its_link_to_its_release() {
     assert_eq!(linux.last_event(), format!("op=module-unload {identity}"));
     assert_eq!(linux.memory.frames().held(), held);
     assert_eq!(linux.memory.frames().executable, executable);
+    assert_eq!(linux.status("approved_modules"), "1");
 }
 
 #[test]

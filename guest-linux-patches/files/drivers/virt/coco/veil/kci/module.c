@@ -7,13 +7,16 @@
 
 #define pr_fmt(fmt) "veil: " fmt
 
+#include <linux/delay.h>
 #include <linux/jump_label.h>
 #include <linux/list.h>
 #include <linux/memory.h>
+#include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 
+#include "module/internal.h"
 #include "internal.h"
 
 struct veil_module {
@@ -37,6 +40,35 @@ struct site {
 	u8 size;
 	u8 code[KCI_JCC32_SIZE];
 };
+
+static struct veil_module *find(unsigned long address)
+{
+	struct veil_module *module;
+
+	lockdep_assert_held(&text_mutex);
+	list_for_each_entry(module, &linked_modules, node)
+		if (within_module(address, module->mod))
+			return module;
+	return NULL;
+}
+
+bool kci_module_protects(unsigned long address)
+{
+	return find(address);
+}
+
+/* Linux lets a module wait for the exports of one that is coming, so kci must know them by then. */
+static bool link_is_due(void)
+{
+	struct module *mod;
+
+	guard(mutex)(&text_mutex);
+	guard(rcu)();
+	list_for_each_entry_rcu(mod, &modules, list)
+		if (mod->state == MODULE_STATE_COMING && !find((unsigned long)mod))
+			return true;
+	return false;
+}
 
 static int run(struct veil_module *module, struct kci_job *job)
 {
@@ -115,6 +147,9 @@ int veil_module_check(struct veil_module **checked, const void *file, unsigned l
 			return -ENOMEM;
 		copy = (struct kci_area) { memcpy(module->file, file, file_size), file_size };
 	}
+
+	while (link_is_due())
+		fsleep(USEC_PER_MSEC);
 
 	error = run(module, &job);
 	if (error) {
@@ -239,22 +274,6 @@ void veil_module_withdraw(struct veil_module *checked)
 {
 	if (checked)
 		forget(checked);
-}
-
-static struct veil_module *find(unsigned long address)
-{
-	struct veil_module *module;
-
-	lockdep_assert_held(&text_mutex);
-	list_for_each_entry(module, &linked_modules, node)
-		if (within_module(address, module->mod))
-			return module;
-	return NULL;
-}
-
-bool kci_module_protects(unsigned long address)
-{
-	return find(address);
 }
 
 /* The notifiers must know that the module is live, so that they leave its init text alone. */

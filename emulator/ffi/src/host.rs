@@ -1,5 +1,5 @@
 use veil_emulator::processor::Flush;
-use veil_emulator::Host;
+use veil_emulator::{Clock, Host};
 
 /// QEMU's side of `veil_emulator::Host`, which describes each function.
 #[repr(C)]
@@ -12,6 +12,7 @@ pub struct SnpHost {
     read_msr: extern "C" fn(vcpu: usize, index: u32, value: *mut u64) -> bool,
     write_msr: extern "C" fn(vcpu: usize, index: u32, value: u64) -> bool,
     cpuid: extern "C" fn(vcpu: usize, leaf: u32, subleaf: u32, registers: *mut u32),
+    clock: extern "C" fn(tsc_khz: *mut u64, started: *mut u64),
     flush: extern "C" fn(one_page: bool, address: u64, globals: bool),
     kick: extern "C" fn(vcpu: usize),
     start_ticking: extern "C" fn(),
@@ -48,6 +49,12 @@ impl Host for SnpHost {
         let mut registers = [0; 4];
         (self.cpuid)(vcpu, leaf, subleaf, registers.as_mut_ptr());
         registers
+    }
+
+    fn clock(&self) -> Clock {
+        let (mut tsc_khz, mut started) = (0, 0);
+        (self.clock)(&mut tsc_khz, &mut started);
+        Clock { tsc_khz, started }
     }
 
     fn flush(&self, Flush { address, globals }: Flush) {

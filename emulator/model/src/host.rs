@@ -1,5 +1,12 @@
 use crate::processor::Flush;
 
+#[derive(Clone, Copy)]
+pub struct Clock {
+    pub tsc_khz: u64,
+    /// When the TSC was zero, in seconds since 1970.
+    pub started: u64,
+}
+
 /// What the surrounding emulator supplies. The model holds none of its locks during these calls,
 /// so they may call back into it.
 pub trait Host: Send + Sync {
@@ -16,6 +23,8 @@ pub trait Host: Send + Sync {
 
     /// EAX, EBX, ECX and EDX of a processor without SEV.
     fn cpuid(&self, vcpu: usize, leaf: u32, subleaf: u32) -> [u32; 4];
+
+    fn clock(&self) -> Clock;
 
     /// Drops TLB entries on every vCPU, before the calling vCPU's next instruction.
     fn flush(&self, flush: Flush);

@@ -19,7 +19,7 @@ mod stats;
 #[cfg(test)]
 mod testing;
 
-pub use host::Host;
+pub use host::{Clock, Host};
 pub use machine::{Config, Entry, Machine};
 pub use memory::{BackingPage, PrivateMemory, SPARE_PAGES};
 

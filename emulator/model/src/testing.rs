@@ -63,6 +63,13 @@ impl Host for FakeHost {
         }
     }
 
+    fn clock(&self) -> Clock {
+        Clock {
+            tsc_khz: 2_000_000,
+            started: 1234,
+        }
+    }
+
     fn flush(&self, flush: Flush) {
         lock(&self.flushes).push(flush);
     }

@@ -253,3 +253,55 @@ fn hold_does_not_outlast_the_monitor() {
     end(&mut probe, MONITOR, "triple-fault");
     assert_eq!(probe.qemu.ends_with(4, "triple-fault")["level"], 0);
 }
+
+#[test]
+fn the_services_first_termination_is_no_end_even_after_linux_has_stopped() {
+    let mut probe = holding();
+    end(&mut probe, LINUX, "reset");
+    end(&mut probe, SERVICES, "terminated");
+    expect_held(&mut probe, "reset");
+}
+
+#[test]
+fn once_linux_has_run_a_higher_levels_ghcb_page_can_do_no_harm() {
+    const REFUSED: (u64, u64) = (2, 6);
+    let out = |port: u64| [0x7b, port << 16 | 0x10, 0];
+    let mut probe = Probe::with_replicas("", &[SERVICES, LINUX]);
+    let ask = |probe: &mut Probe, exit| probe.request(MONITOR, exit, &[(GHCB_RAX, 6)]);
+    assert_eq!(ask(&mut probe, out(0x80)), (0, 0));
+    probe.switch(MONITOR, LINUX);
+    probe.switch(LINUX, MONITOR);
+
+    let destroy_services = [0x8000_0013, 1 << 16 | AP_DESTROY, 0];
+    let terminate = [0x8000_fffe, 0, 0];
+    for exit in [out(0x80), out(0xcf9), destroy_services, terminate] {
+        assert_eq!(ask(&mut probe, exit), REFUSED, "{exit:x?}");
+    }
+    assert_eq!(ask(&mut probe, out(0x3f8)), (0, 0));
+    assert_eq!(ask(&mut probe, [0x8000_0011, STAGING, 0]), INVALID_INPUT);
+
+    probe.switch(MONITOR, LINUX);
+    assert_eq!(probe.msr_request(LINUX, TO_PRIVATE | GHCB), 0x015);
+    probe.switch(LINUX, MONITOR);
+    assert_eq!(ask(&mut probe, out(0x3f8)), REFUSED);
+}
+
+#[test]
+fn a_service_whose_caller_was_destroyed_waits_for_the_hold() {
+    let mut probe = holding();
+    probe.switch(LINUX, SERVICES);
+    probe.ping(SERVICES);
+    assert_eq!(
+        probe.ap_request(SECOND_LINUX, LINUX, AP_DESTROY, 0, 0),
+        (0, 0)
+    );
+    probe.switch(SERVICES, LINUX);
+    // Linux destroys its last replica too, which is an end like any other.
+    probe.post_request(
+        SECOND_LINUX,
+        [0x8000_0013, 1 << 32 | 3 << 16 | AP_DESTROY, 0],
+        &[],
+    );
+    assert_eq!(probe.finish(SERVICES), Ok(0x017));
+    expect_held(&mut probe, "failed");
+}

@@ -120,7 +120,7 @@ fn only_vmpl0_makes_a_page_a_vmsa() {
 
 #[test]
 fn a_vmsa_is_in_use_until_its_vcpu_halts() {
-    let mut probe = Probe::with_replicas("", &[SECOND_LINUX]);
+    let mut probe = Probe::with_replicas("", &[LINUX, SECOND_LINUX]);
     let page = vmsa_address(SECOND_LINUX);
     probe.start(SECOND_LINUX);
     probe.ping(SECOND_LINUX);
@@ -135,7 +135,11 @@ fn a_vmsa_is_in_use_until_its_vcpu_halts() {
     assert!(!probe.has_finished(SECOND_LINUX));
 
     probe.grant(page, 1, VMSA);
-    probe.start(SECOND_LINUX);
+    probe.switch(MONITOR, LINUX);
+    assert_eq!(
+        probe.ap_request(LINUX, SECOND_LINUX, AP_START, page, PLAIN),
+        (0, 0)
+    );
     probe.finish(SECOND_LINUX).unwrap();
 }
 
@@ -162,13 +166,13 @@ fn a_write_to_a_running_vmsa_waits_until_it_stops() {
 #[test]
 fn one_vmsa_never_runs_on_two_vcpus() {
     let mut probe = Probe::with_replicas("", &[SECOND_LINUX]);
-    probe.start(SECOND_LINUX);
-    probe.ping(SECOND_LINUX);
     let running = vmsa_address(SECOND_LINUX);
     assert_eq!(
         probe.ap_request(MONITOR, LINUX, AP_REGISTER, running, PLAIN),
         (0, 0)
     );
+    probe.start(SECOND_LINUX);
+    probe.ping(SECOND_LINUX);
     probe.switch(MONITOR, LINUX);
     let event = probe.qemu.ends_with(4, "failed");
     assert_eq!(event["cause"], "the VMSA is running on another vCPU");

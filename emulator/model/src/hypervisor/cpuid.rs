@@ -4,6 +4,10 @@ use super::Hypervisor;
 use crate::{C_BIT, LEVELS, PAGE_SIZE, PageData, put};
 
 const XSAVE_LEAF: u32 = 0xd;
+const KVM_LEAF: u32 = 0x4000_0000;
+const KVM_FEATURES_LEAF: u32 = 0x4000_0001;
+/// Ports need no delay; there is a paravirtual clock; it is stable.
+const KVM_FEATURES: u32 = 1 << 1 | 1 << 3 | 1 << 24;
 const FIRST_EXTENDED_LEAF: u32 = 0x8000_0000;
 const POWER_LEAF: u32 = 0x8000_0007;
 const INVARIANT_TSC: u32 = 1 << 8;
@@ -32,6 +36,11 @@ impl Hypervisor {
     pub(super) fn cpuid(&self, vcpu: usize, leaf: u32, subleaf: u32) -> [u32; 4] {
         let ordinary = |leaf| self.host.cpuid(vcpu, leaf, subleaf);
         match leaf {
+            KVM_LEAF => {
+                let [ebx, ecx, edx] = [*b"KVMK", *b"VMKV", *b"M\0\0\0"].map(u32::from_le_bytes);
+                [KVM_FEATURES_LEAF, ebx, ecx, edx]
+            }
+            KVM_FEATURES_LEAF => [KVM_FEATURES, 0, 0, 0],
             FIRST_EXTENDED_LEAF => {
                 let [highest, ebx, ecx, edx] = ordinary(leaf);
                 [highest.max(SEV_LEAF), ebx, ecx, edx]
@@ -50,7 +59,9 @@ impl Hypervisor {
     /// Leaves that are all zero are left out, which guests take to mean the same.
     pub(crate) fn cpuid_page(&self) -> Result<PageData, String> {
         let range = |first| first..=self.cpuid(0, first, 0)[0];
-        let entries: Vec<_> = (range(0).chain(range(FIRST_EXTENDED_LEAF)))
+        let entries: Vec<_> = [0, KVM_LEAF, FIRST_EXTENDED_LEAF]
+            .into_iter()
+            .flat_map(range)
             .flat_map(|leaf| (0..subleaves(leaf)).map(move |subleaf| (leaf, subleaf)))
             .map(|(leaf, subleaf)| (leaf, subleaf, self.cpuid(0, leaf, subleaf)))
             .filter(|(_, _, registers)| *registers != [0; 4])

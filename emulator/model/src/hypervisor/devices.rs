@@ -1,11 +1,16 @@
 //! Requests that stand for an intercepted instruction.
 
 use super::Hypervisor;
+use super::clock::{SYSTEM_TIME_MSR, WALL_CLOCK_MSR};
 use super::ghcb::{Field, Ghcb, Refusal, Reply};
 use crate::field;
 
 const PORT_IN: u64 = 1 << 0;
 const PORT_STRING: u64 = 1 << 2;
+
+const HWCR_MSR: u32 = 0xc001_0015;
+/// Linux reports a firmware bug if an invariant TSC lacks this.
+const HWCR_TSC_AT_FULL_SPEED: u64 = 1 << 24;
 
 impl Hypervisor {
     pub(super) fn serve_cpuid(&self, vcpu: usize, ghcb: &mut Ghcb) -> Reply {
@@ -24,13 +29,18 @@ impl Hypervisor {
         let index = ghcb.get(Field::Rcx)? as u32;
         if write {
             let value = ghcb.get(Field::Rdx)? << 32 | ghcb.get(Field::Rax)? & 0xffff_ffff;
+            if matches!(index, WALL_CLOCK_MSR | SYSTEM_TIME_MSR) {
+                self.publish_clock(index, value);
+                return Ok(0);
+            }
             let written = self.host.write_msr(vcpu, index, value);
             return written.then_some(0).ok_or(Refusal::GeneralProtection);
         }
-        let value = self
-            .host
-            .read_msr(vcpu, index)
-            .ok_or(Refusal::GeneralProtection)?;
+        let value = match index {
+            HWCR_MSR => Some(HWCR_TSC_AT_FULL_SPEED),
+            _ => self.host.read_msr(vcpu, index),
+        };
+        let value = value.ok_or(Refusal::GeneralProtection)?;
         ghcb.set(Field::Rax, value & 0xffff_ffff);
         ghcb.set(Field::Rdx, value >> 32);
         Ok(0)

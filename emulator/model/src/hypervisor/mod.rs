@@ -3,6 +3,7 @@
 //! It reaches the guest only as a real one can: through shared memory, the nested page table,
 //! RMPUPDATE, PSMASH, VMRUN and the secure processor's commands.
 
+mod clock;
 mod cpuid;
 mod devices;
 mod frames;
@@ -16,7 +17,7 @@ mod scheduler;
 mod tests;
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 pub use meddling::parse_memory_map;
 pub use scheduler::{Choice, Delivery, Pending};
@@ -26,7 +27,7 @@ use crate::processor::vmsa::{RESTRICTED_INJECTION, Saved};
 use crate::processor::{Cause, NestedFault, Processor};
 use crate::secure_processor::{Chip, SecureProcessor};
 use crate::stats::Stats;
-use crate::{BackingPage, Config, Host, PAGE_SIZE, lock};
+use crate::{BackingPage, Clock, Config, Host, PAGE_SIZE, lock};
 use frames::Frames;
 use scheduler::{Activity, Replica, Scheduler};
 
@@ -54,6 +55,8 @@ pub struct Hypervisor {
     pub(crate) frames: Frames,
     scheduler: Mutex<Scheduler>,
     ap_jump_table: AtomicU64,
+    /// Read once, so that all vCPUs agree.
+    clock: OnceLock<Clock>,
     vcpus: usize,
     features: u64,
     hold: bool,
@@ -76,6 +79,7 @@ impl Hypervisor {
             stats: Stats::default(),
             scheduler: Mutex::new(Scheduler::new(config.vcpus)),
             ap_jump_table: AtomicU64::new(0),
+            clock: OnceLock::new(),
             vcpus: config.vcpus,
             features: FEATURES & !config.withheld_features,
             hold: config.hold,
@@ -118,7 +122,15 @@ impl Hypervisor {
     }
 
     pub(crate) fn choose(&self, vcpu: usize, pending: Pending) -> Option<Choice> {
-        self.scheduler().choose(vcpu, pending)
+        let mut scheduler = self.scheduler();
+        let woken = scheduler.has_work(vcpu, pending);
+        let choice = scheduler.choose(vcpu, pending);
+        if woken && scheduler.all_are_off() {
+            drop(scheduler);
+            let cause = "no vCPU has a VMSA left to run";
+            self.stop(vcpu, Stop::Failed { cause });
+        }
+        choice
     }
 
     pub(crate) fn deliver(&self, vcpu: usize, pending: Pending, enabled: bool) -> Option<Delivery> {
@@ -224,7 +236,7 @@ impl Hypervisor {
     fn stop_level(&self, origin: Origin, stop: Stop) {
         let mut scheduler = self.scheduler();
         let on_request = matches!(stop, Stop::Terminated { .. });
-        let holding = self.hold && scheduler.can_hold(origin.level, on_request);
+        let holding = self.hold && scheduler.survives(origin.level, on_request);
         let first = if holding {
             scheduler.hold()
         } else {

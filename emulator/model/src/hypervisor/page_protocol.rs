@@ -36,17 +36,29 @@ const STATE_REFUSED: u64 = 0x100 << 32;
 /// KVM's answer to a hypercall that it does not have.
 const NO_SUCH_HYPERCALL: i64 = -1000;
 
+/// Whether Linux gains nothing by making this request in the name of a higher level.
+fn is_harmless(code: u64, info1: u64) -> bool {
+    let is_serial_port = matches!((info1 >> 16) as u16, 0x2f8..=0x2ff | 0x3f8..=0x3ff);
+    matches!(code, GUEST_REQUEST | EXTENDED_GUEST_REQUEST) || (code == PORT_IO && is_serial_port)
+}
+
 impl Hypervisor {
     pub(super) fn serve_ghcb(&self, vcpu: usize, address: u64) -> Result<(), Stop> {
         let failed = |cause| Err(Stop::Failed { cause });
         if self.scheduler().current(vcpu).registered_ghcb != Some(address) {
             return failed("the GHCB is not the registered one");
         }
-        if !self.frames.is_shared(address / PAGE_SIZE) {
+        let suspect = self.scheduler().may_be_forged(vcpu);
+        let shared = self.frames.is_shared(address / PAGE_SIZE);
+        if !shared && !suspect {
             return failed("the GHCB is not in shared memory");
         }
         let mut ghcb = Ghcb::read(&*self.host, address);
         let reply = match ghcb.exit() {
+            Ok((code, info1, _)) if suspect && !(shared && is_harmless(code, info1)) => {
+                self.refuse(vcpu, "Linux may have forged this request");
+                Err(Refusal::InvalidEvent)
+            }
             Ok((TERMINATE, reason, _)) => {
                 let (set, code) = (reason as u8 & 0xf, (reason >> 4) as u8);
                 return Err(Stop::Terminated { set, code });

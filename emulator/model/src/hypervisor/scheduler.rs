@@ -80,10 +80,13 @@ struct Vcpu {
     hv_sent: bool,
 }
 
+#[derive(Default)]
 pub struct Scheduler {
     vcpus: Vec<Vcpu>,
     /// The level that owns the APICs: the least privileged one that accepts any vector.
     os_level: Option<u8>,
+    linux_has_run: bool,
+    services_stopped_linux: bool,
     held: bool,
     stopped: bool,
 }
@@ -92,9 +95,7 @@ impl Scheduler {
     pub fn new(vcpus: usize) -> Self {
         Self {
             vcpus: (0..vcpus).map(|_| Vcpu::default()).collect(),
-            os_level: None,
-            held: false,
-            stopped: false,
+            ..Self::default()
         }
     }
 
@@ -181,6 +182,8 @@ impl Scheduler {
         let possible = match self.is_parked(level) {
             // Any other caller is put to sleep, or makes way for the services, by `choose`.
             true => vcpu != 0 || self.level(vcpu) != SERVICE_LEVEL,
+            // Linux can destroy its replica, but must not make a service think that it has ended.
+            false if level == LINUX_LEVEL && self.linux_has_run => true,
             false => self.has_replica(vcpu, level),
         };
         if possible {
@@ -199,11 +202,18 @@ impl Scheduler {
         self.held && level >= ENCLAVE_LEVEL
     }
 
-    /// Whether the VM can go on after `level` has stopped. The services' first request to
-    /// terminate is taken as one to stop Linux.
-    pub fn can_hold(&self, level: u8, on_request: bool) -> bool {
-        let stops_linux = level == SERVICE_LEVEL && on_request && !self.held;
+    /// Whether the VM can go on now that `level` has stopped. The services' first request to
+    /// terminate is taken as one to stop Linux, even if Linux has just stopped by itself.
+    pub fn survives(&mut self, level: u8, on_request: bool) -> bool {
+        let stops_linux = level == SERVICE_LEVEL
+            && on_request
+            && !std::mem::replace(&mut self.services_stopped_linux, true);
         (level >= ENCLAVE_LEVEL || stops_linux) && self.has_services()
+    }
+
+    /// Whether Linux, which can write to every shared page, may have written this level's request.
+    pub fn may_be_forged(&self, vcpu: usize) -> bool {
+        self.linux_has_run && self.level(vcpu) < ENCLAVE_LEVEL
     }
 
     pub fn has_services(&self) -> bool {
@@ -226,7 +236,7 @@ impl Scheduler {
 
     pub fn all_are_off(&self) -> bool {
         let off = |vcpu: &Vcpu| vcpu.activity == Activity::Off && vcpu.start.is_none();
-        self.vcpus.iter().all(off)
+        self.vcpus.iter().all(off) && !self.is_parked(self.level(0))
     }
 
     /// A held VM has no interrupts, so time alone ends HLT. Returns the vCPUs that it woke.
@@ -285,6 +295,7 @@ impl Scheduler {
             vcpu.levels[usize::from(vcpu.level)].replica?.vmsa,
         );
         vcpu.activity = Activity::Ready;
+        self.linux_has_run |= level == LINUX_LEVEL;
 
         let previous = vcpu.entered.replace((level, vmsa));
         let resumed = start.is_none() && previous == vcpu.entered;

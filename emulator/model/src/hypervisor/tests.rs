@@ -109,6 +109,16 @@ fn a_bad_msr_asks_the_guest_to_raise_gp() {
 }
 
 #[test]
+fn the_clock_is_published_to_shared_memory_only() {
+    let guest = Guest::new();
+    for (address, started) in [(0x2000, 1234), (0x9000, 0)] {
+        let msr = (Field::Rcx, clock::WALL_CLOCK_MSR.into());
+        guest.request([MSR, 1, 0], &[msr, (Field::Rax, address), (Field::Rdx, 0)]);
+        assert_eq!(field::<4>(&guest.bytes(address, 12), 4), started);
+    }
+}
+
+#[test]
 fn a_large_page_that_was_all_shared_comes_back_as_one_entry() {
     let guest = Guest::new();
     let large = |state: u64| 1 << 56 | state << 52 | 0x20_0000;
@@ -240,6 +250,8 @@ fn the_cpuid_page_has_the_form_that_linux_reads() {
         [0xd, 0, 1, 0x240],
         [0xd, 1, 1, 0x240],
         [0xd, 2, 0, 0x340],
+        [0x4000_0000, 0, 0, 0x4b4d_564b],
+        [0x4000_0001, 0, 0, 0],
         [0x8000_0000, 0, 0, 0],
         [0x8000_0007, 0, 0, 0],
         [0x8000_001f, 0, 0, 0x4073],

@@ -6,11 +6,13 @@
 
 #include "qemu/osdep.h"
 #include "cpu.h"
+#include "qemu/cutils.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "exec/cputlb.h"
 #include "system/address-spaces.h"
 #include "system/memory.h"
+#include "system/rtc.h"
 #include "system/runstate.h"
 #include "tcg/helper-tcg.h"
 #include "internal.h"
@@ -18,6 +20,12 @@
 #define USER_MMU_INDEXES (1 << MMU_USER64_IDX | 1 << MMU_USER32_IDX)
 #define ALL_MMU_INDEXES ((1 << (MMU_NESTED_IDX + 1)) - 1)
 
+typedef struct ClockSample {
+    int64_t ns;
+    uint64_t tsc;
+} ClockSample;
+
+static ClockSample first_sample;
 static QEMUTimer *tick_timer;
 
 static void host_read(uint64_t address, uint8_t *data, size_t size)
@@ -72,6 +80,41 @@ static void host_read_cpuid(size_t vcpu, uint32_t leaf, uint32_t subleaf,
 {
     cpu_x86_cpuid(cpu_env(qemu_get_cpu(vcpu)), leaf, subleaf, &regs[0],
                   &regs[1], &regs[2], &regs[3]);
+}
+
+/* Of a few attempts, the one that the host's scheduler disturbed least. */
+static ClockSample sample_clocks(void)
+{
+    uint64_t least = UINT64_MAX;
+    ClockSample best = { };
+
+    for (int i = 0; i < 5; i++) {
+        uint64_t before = cpu_get_tsc(cpu_env(first_cpu));
+        int64_t ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+        uint64_t delay = cpu_get_tsc(cpu_env(first_cpu)) - before;
+
+        if (delay < least) {
+            least = delay;
+            best = (ClockSample) { ns, before + delay / 2 };
+        }
+    }
+    return best;
+}
+
+void snp_host_start(void)
+{
+    first_sample = sample_clocks();
+}
+
+/* TCG's TSC follows the host's, at a rate that QEMU does not know. */
+static void host_clock(uint64_t *tsc_khz, uint64_t *started)
+{
+    ClockSample now = sample_clocks();
+    struct tm date;
+
+    *tsc_khz = 1e6 * (now.tsc - first_sample.tsc) / (now.ns - first_sample.ns);
+    qemu_get_timedate(&date, 0);
+    *started = mktimegm(&date) - now.ns / NANOSECONDS_PER_SECOND;
 }
 
 static void flush_work(CPUState *cs, run_on_cpu_data data)
@@ -139,6 +182,7 @@ const SnpHost snp_host = {
     .read_msr = host_read_msr,
     .write_msr = host_write_msr,
     .cpuid = host_read_cpuid,
+    .clock = host_clock,
     .flush = host_flush,
     .kick = host_kick,
     .start_ticking = host_start_ticking,

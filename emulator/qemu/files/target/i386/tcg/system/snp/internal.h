@@ -31,6 +31,7 @@ static inline SnpVcpu *snp_vcpu(CPUState *cs)
     return &snp_vcpus[cs->cpu_index];
 }
 
+void snp_host_start(void);
 void snp_memory_init(Object *owner, uint64_t size);
 SnpFault snp_fault(SnpOutcome outcome);
 

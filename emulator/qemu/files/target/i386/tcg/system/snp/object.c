@@ -168,6 +168,7 @@ static void state_changed(void *opaque, bool running, RunState state)
         exit(1);
     }
     snp->started = true;
+    snp_host_start();
     CPU_FOREACH(cs) {
         cs->halted = 1;
     }

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::message::{Control, MAX_CHUNK, Message, Stream, malformed};
+use crate::message::{Control, DATA_HEADER, MAX_CHUNK, Message, Stream, data_header, malformed};
 
 /// How many chunks of a stream may be on their way.
 const WINDOW: usize = 8;
@@ -21,7 +21,8 @@ const OUTBOX: usize = 256;
 pub struct Link(Arc<Shared>);
 
 struct Shared {
-    outbox: SyncSender<Message>,
+    port: Arc<Mutex<dyn Write + Send>>,
+    outbox: SyncSender<Control>,
     /// How many more chunks each stream may send; none once it has been refused.
     credits: Mutex<[Option<usize>; 3]>,
     credits_changed: Condvar,
@@ -29,13 +30,16 @@ struct Shared {
 }
 
 impl Link {
-    pub fn new(mut port: impl Write + Send + 'static) -> Self {
-        let (outbox, messages) = mpsc::sync_channel::<Message>(OUTBOX);
+    pub fn new(port: impl Write + Send + 'static) -> Self {
+        let port = Arc::new(Mutex::new(port));
+        let (outbox, controls) = mpsc::sync_channel::<Control>(OUTBOX);
+        let writer = port.clone();
         thread::spawn(move || {
-            let mut messages = messages.iter();
-            messages.try_for_each(|message| port.write_all(&message.encode()))
+            let mut controls = controls.iter();
+            controls.try_for_each(|control| control.write_to(&mut *writer.lock().unwrap()))
         });
         Self(Arc::new(Shared {
+            port,
             outbox,
             credits: Mutex::new([Some(WINDOW); 3]),
             credits_changed: Condvar::new(),
@@ -45,24 +49,31 @@ impl Link {
 
     /// Never waits. A peer that has gone shows in [`Link::receive`].
     pub fn send(&self, control: Control) {
-        let _ = self.0.outbox.try_send(Message::Control(control));
+        let _ = self.0.outbox.try_send(control);
     }
 
     fn post(&self, message: Message) {
-        let _ = self.0.outbox.send(message);
+        self.write(&message.encode());
+    }
+
+    fn write(&self, bytes: &[u8]) {
+        let _ = self.0.port.lock().unwrap().write_all(bytes);
     }
 
     /// Sends `source` until it ends or the peer refuses more, and then closes it.
     pub fn send_stream(&self, stream: Stream, source: impl Into<OwnedFd>) -> JoinHandle<()> {
         let (link, source) = (self.clone(), File::from(source.into()));
         thread::spawn(move || {
-            let mut chunk = vec![0; MAX_CHUNK];
+            // Emulated copies and page faults are slow, so the bytes stay in this one buffer.
+            let mut buffer = vec![0; DATA_HEADER + MAX_CHUNK];
             while link.take_credit(stream) {
+                let read = |mut file: &File| file.read(&mut buffer[DATA_HEADER..]);
                 // A pty reports its end as an error.
-                match when_ready(&source, PollFlags::IN, |mut file| file.read(&mut chunk)) {
-                    Ok(0) | Err(_) => break,
-                    Ok(size) => link.post(Message::Data(stream, chunk[..size].to_vec())),
-                }
+                let Ok(size @ 1..) = when_ready(&source, PollFlags::IN, read) else {
+                    break;
+                };
+                buffer[..DATA_HEADER].copy_from_slice(&data_header(stream, size));
+                link.write(&buffer[..DATA_HEADER + size]);
             }
             link.post(Message::End(stream));
         })

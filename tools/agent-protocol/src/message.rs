@@ -6,8 +6,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 /// More than the arguments of any one command on Linux.
 const MAX_PAYLOAD: usize = 8 << 20;
+pub(crate) const DATA_HEADER: usize = 6;
 /// With its header, this fills one buffer of Linux's virtio-serial driver.
-pub(crate) const MAX_CHUNK: usize = 0x8000 - 6;
+pub(crate) const MAX_CHUNK: usize = 0x8000 - DATA_HEADER;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
@@ -73,6 +74,12 @@ pub(crate) fn malformed(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
+/// What goes before `size` bytes of a stream, so that they can be sent from where they lie.
+pub(crate) fn data_header(stream: Stream, size: usize) -> [u8; DATA_HEADER] {
+    let [a, b, c, d] = (size as u32 + 1).to_le_bytes();
+    [b'D', a, b, c, d, stream as u8]
+}
+
 impl Control {
     /// Writes the message at once, where there is no [`Link`](crate::Link) yet.
     pub fn write_to(self, writer: &mut impl Write) -> io::Result<()> {
@@ -89,7 +96,9 @@ impl Message {
             Self::Control(Control::Stop { signal }) => (b'K', vec![*signal]),
             Self::Control(Control::Exit { status }) => (b'X', vec![*status]),
             Self::Control(Control::PowerOff) => (b'P', Vec::new()),
-            Self::Data(stream, bytes) => (b'D', [&[*stream as u8], &bytes[..]].concat()),
+            Self::Data(stream, bytes) => {
+                return [&data_header(*stream, bytes.len()), &bytes[..]].concat();
+            }
             Self::End(stream) => (b'E', vec![*stream as u8]),
             Self::Credit(stream) => (b'C', vec![*stream as u8]),
             Self::Refuse(stream) => (b'R', vec![*stream as u8]),
@@ -105,16 +114,16 @@ impl Message {
         if size > MAX_PAYLOAD {
             return Err(malformed("a message is too long"));
         }
-        let mut payload = vec![0; size];
-        reader.read_exact(&mut payload)?;
+        if kind == b'D' && (1..=1 + MAX_CHUNK).contains(&size) {
+            let stream = Stream::decode(read_vec(reader, 1)?[0]);
+            let stream = stream.ok_or_else(|| malformed("there is no such stream"))?;
+            return Ok(Self::Data(stream, read_vec(reader, size - 1)?));
+        }
+        let payload = read_vec(reader, size)?;
         Self::decode(kind, &payload).ok_or_else(|| malformed("a message is malformed"))
     }
 
     fn decode(kind: u8, payload: &[u8]) -> Option<Self> {
-        let stream = |number: u8| {
-            let streams = [Stream::Stdin, Stream::Stdout, Stream::Stderr];
-            streams.get(usize::from(number)).copied()
-        };
         Some(match (kind, payload) {
             (b'H', &[version]) => Self::Control(Control::Hello { version }),
             (b'S', _) => Self::Control(Control::Start(Request::decode(payload)?)),
@@ -122,14 +131,24 @@ impl Message {
             (b'K', &[signal]) => Self::Control(Control::Stop { signal }),
             (b'X', &[status]) => Self::Control(Control::Exit { status }),
             (b'P', []) => Self::Control(Control::PowerOff),
-            (b'D', [number, bytes @ ..]) if bytes.len() <= MAX_CHUNK => {
-                Self::Data(stream(*number)?, bytes.to_vec())
-            }
-            (b'E', &[number]) => Self::End(stream(number)?),
-            (b'C', &[number]) => Self::Credit(stream(number)?),
-            (b'R', &[number]) => Self::Refuse(stream(number)?),
+            (b'E', &[number]) => Self::End(Stream::decode(number)?),
+            (b'C', &[number]) => Self::Credit(Stream::decode(number)?),
+            (b'R', &[number]) => Self::Refuse(Stream::decode(number)?),
             _ => return None,
         })
+    }
+}
+
+fn read_vec(reader: &mut impl Read, size: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; size];
+    reader.read_exact(&mut bytes)?;
+    Ok(bytes)
+}
+
+impl Stream {
+    fn decode(number: u8) -> Option<Self> {
+        let streams = [Self::Stdin, Self::Stdout, Self::Stderr];
+        streams.get(usize::from(number)).copied()
     }
 }
 

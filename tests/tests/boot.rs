@@ -41,7 +41,7 @@ fn fill(vm: &Vm, mebibytes: u64) {
     vm.sh(&format!(
         "set -e -o pipefail
         mount -t tmpfs -o size=100% tmpfs /run
-        head -c 4m /dev/urandom >/tmp/pattern
+        dd if=/dev/urandom of=/tmp/pattern bs=1M count=4
         copies=$(seq {mebibytes} -4 1 | sed 's|.*|/tmp/pattern|')
         cat $copies >/run/filled
         for block in 0 $(({mebibytes} / 8)) $(({mebibytes} / 4 - 1)); do
@@ -98,8 +98,8 @@ fn a_guest_that_uses_no_service_makes_no_switches() {
         for cpu in 0 1; do
             taskset -c $cpu sh -c 'for i in $(seq 20); do ls -l /proc/self/ >/dev/null; done' &
         done
-        head -c 64m /dev/zero >/tmp/busy
-        head -c 4m /tmp/busy | gzip >/mnt/share/busy
+        dd if=/dev/zero of=/tmp/busy bs=1M count=64
+        dd if=/tmp/busy bs=1M count=1 | gzip >/mnt/share/busy
         rm /tmp/busy
         wait")
         .success();

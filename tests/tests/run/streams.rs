@@ -44,7 +44,7 @@ fn arguments_streams_and_status_pass_through_unchanged() {
 fn an_unread_stream_waits_alone_and_a_closed_one_ends_its_writer() {
     let project = Project::new();
     let (mut reader, writer) = io::pipe().unwrap();
-    let script = "(head -c 4m /dev/zero; touch /tmp/done) &
+    let script = "(dd if=/dev/zero bs=1M count=4; touch /tmp/done) &
         sleep 2; [ -e /tmp/done ] || echo waiting >&2
         wait; exec yes";
     let veilctl = project.start_with(["--", "sh", "-c", script], |command| {

@@ -8,6 +8,8 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -41,6 +43,7 @@ struct Init {
     events: Sender<Event>,
     run_script: Option<Pid>,
     session: Option<Session>,
+    shutdown_asked: Arc<AtomicBool>,
 }
 
 pub fn run(with_agent: bool) -> Result<()> {
@@ -50,8 +53,13 @@ pub fn run(with_agent: bool) -> Result<()> {
         "`veil init` runs only as the first process"
     );
     let (sender, events) = mpsc::channel();
-    // BusyBox's reboot, halt and poweroff send the last three.
-    let mut signals = Signals::new([SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let mut signals = Signals::new([SIGCHLD])?;
+    let shutdown_asked = Arc::new(AtomicBool::new(false));
+    // BusyBox's reboot, halt and poweroff send these.
+    for signal in [SIGTERM, SIGUSR1, SIGUSR2] {
+        signal_hook::flag::register(signal, shutdown_asked.clone())?;
+        signals.add_signal(signal)?;
+    }
     let signalled = sender.clone();
     thread::spawn(move || {
         signals
@@ -75,6 +83,7 @@ pub fn run(with_agent: bool) -> Result<()> {
         events: sender,
         run_script: run_script.map_err(|it| complain(&it)).ok().flatten(),
         session: None,
+        shutdown_asked,
     };
     events.iter().try_for_each(|event| init.handle(event))
 }
@@ -157,7 +166,10 @@ impl Init {
     fn finish(&mut self, status: u8) {
         if let Some(session) = self.session.take() {
             wind_down();
-            session.finish(status);
+            // The end of `poweroff` itself may be seen before its signal.
+            if !self.shutdown_asked.load(Ordering::SeqCst) {
+                session.finish(status);
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use veil_abi::call::MAX_PAYLOAD;
+use veil_abi::call::{MAX_PAYLOAD, SERVICE_HOST};
 
 use crate::device::Device;
 use crate::status::Status;
@@ -87,6 +87,7 @@ fn make_call(service: &str, call: u32) -> Result<()> {
     let device = Device::open()?;
     let id = match parse_number(service) {
         Ok(id) => id,
+        Err(_) if service == "host" => SERVICE_HOST,
         Err(_) => Status::fetch(&device)?.service_id(service)?,
     };
     let mut request = Vec::new();

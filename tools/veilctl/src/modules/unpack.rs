@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use veil_module::MAX_FILE_SIZE;
 use veil_module::signature::{Compressor, compressor};
 
@@ -23,5 +23,5 @@ pub fn unpack(file: Vec<u8>) -> Result<Vec<u8>> {
             .read_to_end(&mut module)?;
         Ok(module)
     };
-    unpack().with_context(|| format!("its {compressor} data is damaged"))
+    unpack().map_err(|error| anyhow!("its {compressor} data is damaged: {}", error.root_cause()))
 }

@@ -60,8 +60,8 @@ impl Linter {
                 .args(deny_warnings)
                 .run(),
             Self::ClippyFirmware => rust::firmware_cargo(project, "clippy")?
-                .args(deny_warnings)
-                .run(),
+                .iter_mut()
+                .try_for_each(|cargo| cargo.args(deny_warnings).run()),
         }
     }
 }

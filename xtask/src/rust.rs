@@ -77,18 +77,25 @@ pub fn sysroot() -> Result<PathBuf> {
     Ok(path.trim_end().into())
 }
 
-/// A Cargo subcommand on all the firmware.
-pub fn firmware_cargo(project: &Project, subcommand: &str) -> Result<Command> {
-    let mut cargo = measured_cargo(project, subcommand, FIRMWARE_TARGET)?;
-    cargo.arg("--features=bare-metal");
-    for (package, _, _) in FIRMWARE {
-        cargo.args(["--package", package]);
-    }
-    Ok(cargo)
+/// A Cargo subcommand on all the firmware, in two runs. In one, the services' use of a heap would
+/// spread through their dependencies' features to the monitor and the loader, which have none.
+pub fn firmware_cargo(project: &Project, subcommand: &str) -> Result<[Command; 2]> {
+    let cargo_on = |programs: &[(&str, &str, &str)]| -> Result<Command> {
+        let mut cargo = measured_cargo(project, subcommand, FIRMWARE_TARGET)?;
+        cargo.arg("--features=bare-metal");
+        for (package, _, _) in programs {
+            cargo.args(["--package", package]);
+        }
+        Ok(cargo)
+    };
+    let (without_heap, with_heap) = FIRMWARE.split_at(2);
+    Ok([cargo_on(without_heap)?, cargo_on(with_heap)?])
 }
 
 pub fn build_firmware(project: &Project) -> Result<()> {
-    compile("the firmware", &mut firmware_cargo(project, "build")?)?;
+    for mut cargo in firmware_cargo(project, "build")? {
+        compile("the firmware", &mut cargo)?;
+    }
     let built = project.target(FIRMWARE_TARGET).join("firmware");
     for (_, binary, folder) in FIRMWARE {
         let place = project.installed(format!("share/veil/{folder}/{binary}.elf"));

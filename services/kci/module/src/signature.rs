@@ -202,6 +202,13 @@ pub fn compressor(file: &[u8]) -> Option<Compressor> {
 fn unsigned(file: &[u8]) -> Refusal {
     match compressor(file) {
         Some(name) => refusal!(Unsigned, "the file is still compressed with {name}"),
+        // Linux unpacks zstd as far as it goes, and reports no missing end.
+        None if file.is_empty() => {
+            refusal!(
+                Unsigned,
+                "the file is empty, or was compressed and cut short"
+            )
+        }
         None if file.starts_with(&elf::abi::ELFMAGIC) => Refusal::new(
             Cause::Unsigned,
             "the file ends with no signature: it never had one, or was stripped or cut short",

@@ -20,8 +20,8 @@
  *	force ADDRESS VALUE		-> the address, written through a writable mapping
  *	execute ADDRESS			-> what the code there returns, in ring 0
  *	execute-user CODE		-> the same for 8 bytes of code in a user's page
- *	tamper CODE			-> the same, which another CPU will write over the
- *					   init function of the next module, after its check
+ *	tamper CODE			-> the same, which another CPU will write over each
+ *					   module's init function after its check; 0 ends that
  *
  * An ADDRESS is physical, and a POINTER virtual.
  * BEGIN and END are the addresses of veil_call_begin() and veil_call_end(),
@@ -180,7 +180,7 @@ static u64 tampered_code;
 
 static long overwrite(void *function)
 {
-	u64 values[] = { slow_virt_to_phys(function), xchg(&tampered_code, 0) };
+	u64 values[] = { slow_virt_to_phys(function), tampered_code };
 
 	return force_or_execute(true, values);
 }

@@ -104,7 +104,9 @@ fn audit_log(stage: &mut Stage) -> Result<()> {
 }
 
 fn kernel_code(stage: &mut Stage) -> Result<()> {
-    let refused = stage.guest("insmod /mnt/share/unsigned.ko")?.failed_with("rejected");
+    let refused = stage
+        .guest("insmod /mnt/share/unsigned.ko")?
+        .failed_with("rejected");
     let logged = stage.owner_filtered("log fetch --trust-emulator", &["verdict=unsigned"])?;
     verdict(
         refused && logged.succeeded_with("verdict=unsigned"),
@@ -123,7 +125,9 @@ fn kernel_code(stage: &mut Stage) -> Result<()> {
     let text = stage.guest(&format!("echo {text}"))?.text.trim().to_owned();
     let request = stage.guest(&format!("kernel pvalidate {text}"))?;
     verdict(
-        request.text.starts_with(&format!("{:x} ", svsm::Error::BAD_ADDRESS.0)),
+        request
+            .text
+            .starts_with(&format!("{:x} ", svsm::Error::BAD_ADDRESS.0)),
         "Not even the kernel can have a page of its code replaced. Writing it would stop the VM.",
     )
 }

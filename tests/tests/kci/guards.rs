@@ -55,7 +55,10 @@ fn user_page(_: &Hostile) -> Attempt {
 
 fn freshly_validated_page(kernel: &Hostile) -> Attempt {
     let page = kernel.own + PAGE_SIZE;
-    assert_eq!(kernel.ask("pvalidate", &[page, page | ENTRY_VALIDATE]), [0, 2]);
+    assert_eq!(
+        kernel.ask("pvalidate", &[page, page | ENTRY_VALIDATE]),
+        [0, 2]
+    );
     kernel.write(page, &[CODE]);
     Attempt::Execute(page)
 }
@@ -95,7 +98,9 @@ fn load_while_another_vcpu_tampers(kernel: &Hostile) -> Outcome {
     const FAIL: u64 = 0xcccc_c3ff_ffff_eeb8;
     provide_subjects(kernel.vm);
     kernel.ask("tamper", &[FAIL]);
-    kernel.vm.sh("taskset 1 insmod /tmp/subject.ko")
+    let outcome = kernel.vm.sh("taskset 1 insmod /tmp/subject.ko");
+    kernel.ask("tamper", &[0]);
+    outcome
 }
 
 #[test]
@@ -148,7 +153,8 @@ fn writing_a_modules_read_only_data_stops_the_vm() {
 fn executing_data_stops_the_vm_also_above_4_gib_and_on_a_cpu_that_came_later() {
     let vm = Vm::boot(["--memory", "4G", "--set", "guest.command_line=maxcpus=1"]);
     // The shell that runs the scripts moves to the new CPU.
-    vm.sh("echo 1 > /sys/devices/system/cpu/cpu1/online && taskset -p 2 $$").success();
+    vm.sh("echo 1 > /sys/devices/system/cpu/cpu1/online && taskset -p 2 $$")
+        .success();
     stops_the_vm(&vm, |kernel| {
         assert!(kernel.own >= 1 << 32, "{:#x}", kernel.own);
         data_page(kernel)

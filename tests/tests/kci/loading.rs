@@ -6,7 +6,9 @@ use std::process::Command;
 use serde_json::Value;
 use veil_tests::{Outcome, Project, Vm, checkout, full};
 
-use crate::{WITHOUT_KCI, assert_kernel_is_untroubled, log, provide_subjects, share_program, status};
+use crate::{
+    WITHOUT_KCI, assert_kernel_is_untroubled, log, provide_subjects, share_program, status,
+};
 
 const WORK: &str = include_str!("work.sh");
 
@@ -40,7 +42,8 @@ fn real_modules_load_do_their_work_and_are_attested() {
     let (modules, log) = (attested["modules"].as_array().unwrap(), log(&vm));
     let mut names = Vec::new();
     for module in modules {
-        let [name, hash, signer] = ["name", "hash", "signer"].map(|it| module[it].as_str().unwrap());
+        let [name, hash, signer] =
+            ["name", "hash", "signer"].map(|it| module[it].as_str().unwrap());
         let verdict = format!("verdict=approved name={name} hash={hash} signer={signer}");
         assert!(log.contains(&verdict), "{verdict}");
         names.push(name);
@@ -64,11 +67,19 @@ fn loading_and_unloading_leaks_nothing() {
         );
         let output = vm.sh(&script).success();
         let numbers = Vec::from_iter(output.lines().map(|line| line.parse::<u64>().unwrap()));
-        (status(&vm, "pages"), status(&vm, "modules"), numbers[0], numbers[1])
+        (
+            status(&vm, "pages"),
+            status(&vm, "modules"),
+            numbers[0],
+            numbers[1],
+        )
     };
     let (before, after) = (cycle(5), cycle(if full() { 1000 } else { 50 }));
     assert_eq!((after.0, after.1, after.2), (before.0, before.1, before.2));
-    assert!(after.3 < before.3 + 1024, "KiB of slabs: {before:?}, then {after:?}");
+    assert!(
+        after.3 < before.3 + 1024,
+        "KiB of slabs: {before:?}, then {after:?}"
+    );
 }
 
 #[test]
@@ -80,7 +91,10 @@ fn a_load_that_fails_late_leaves_nothing_behind() {
         ("insmod /tmp/dependant.ko", "unknown symbol"),
         ("insmod /tmp/subject.ko mode=9", "Invalid argument"),
         ("insmod /tmp/subject.ko fail=1", "No such device or address"),
-        ("insmod /tmp/subject.ko; insmod /tmp/subject.ko; rmmod subject", "File exists"),
+        (
+            "insmod /tmp/subject.ko; insmod /tmp/subject.ko; rmmod subject",
+            "File exists",
+        ),
     ] {
         let message = vm.sh(command).stderr;
         assert!(message.contains(words), "{command}: {message}");
@@ -122,14 +136,27 @@ fn linux_checks_modules_itself(options: &[&str]) {
     project.share_module("subject");
     stranger.share_module("subject");
     let share = project.share();
-    fs::copy(stranger.share().join("subject.ko"), share.join("foreign.ko")).unwrap();
-    fs::copy(checkout().join("target/veil-test/subject.ko"), share.join("unsigned.ko")).unwrap();
+    fs::copy(
+        stranger.share().join("subject.ko"),
+        share.join("foreign.ko"),
+    )
+    .unwrap();
+    fs::copy(
+        checkout().join("target/veil-test/subject.ko"),
+        share.join("unsigned.ko"),
+    )
+    .unwrap();
 
     let script = "cd /mnt/share; insmod foreign.ko; insmod unsigned.ko; insmod subject.ko mode=2
                   cat /sys/module/subject/parameters/behaviour";
     let outcome = project.run_script(options, script);
     assert_eq!(outcome.success(), "key=1 call=2 tail=2 hook=1\n");
-    assert_eq!(outcome.stderr.matches("Key was rejected").count(), 2, "{}", outcome.stderr);
+    assert_eq!(
+        outcome.stderr.matches("Key was rejected").count(),
+        2,
+        "{}",
+        outcome.stderr
+    );
 }
 
 #[test]

@@ -75,14 +75,16 @@ fn the_sites_of_modules_follow_their_keys() {
     assert_eq!(behaviour(&vm, "subject"), expected(1));
     for (loaded_in, then) in [(2, 0), (0, 1), (1, 2)] {
         let set = |mode| format!("echo {mode} > /sys/module/subject/parameters/mode");
-        vm.sh(&format!("{} && insmod /tmp/dependant.ko", set(loaded_in))).success();
+        vm.sh(&format!("{} && insmod /tmp/dependant.ko", set(loaded_in)))
+            .success();
         assert_eq!(behaviour(&vm, "dependant"), expected(loaded_in));
         vm.sh(&set(then)).success();
         assert_eq!(behaviour(&vm, "subject"), expected(then));
         assert_eq!(behaviour(&vm, "dependant"), expected(then));
         vm.sh("rmmod dependant").success();
     }
-    vm.sh("rmmod subject && insmod /tmp/subject.ko mode=2").success();
+    vm.sh("rmmod subject && insmod /tmp/subject.ko mode=2")
+        .success();
     assert_eq!(behaviour(&vm, "subject"), expected(2));
     assert_kernel_is_untroubled(&vm);
 }

@@ -87,11 +87,20 @@ fn a_module_cannot_be_placed_badly() {
 
     let control = link(FREE_ADDRESS, Some(kernel.own + 64 * PAGE_SIZE));
     assert_eq!((control.status, control.state), (STATUS_OK, KCI_INCOMPLETE));
-    assert_eq!(request(&kernel, KCI_RELEASE, &[control.module]).state, KCI_DONE);
+    assert_eq!(
+        request(&kernel, KCI_RELEASE, &[control.module]).state,
+        KCI_DONE
+    );
 
     let other_module = kernel.symbol("subject_one") / PAGE_SIZE * PAGE_SIZE;
     let own_data = FREE_ADDRESS + 16 * PAGE_SIZE;
-    for text in [FREE_ADDRESS + 8, 0x40_0000, kernel.symbol("_text"), other_module, own_data] {
+    for text in [
+        FREE_ADDRESS + 8,
+        0x40_0000,
+        kernel.symbol("_text"),
+        other_module,
+        own_data,
+    ] {
         assert_refused(link(text, None));
     }
     let file_frame = kernel.own;
@@ -121,5 +130,5 @@ fn the_lock_is_for_good() {
 fn root_cannot_call_the_service() {
     let vm = Vm::shared();
     let refusal = vm.sh(&format!("veil call kci {KCI_RELEASE}")).failure();
-    assert!(refusal.contains("not permitted"), "{refusal}");
+    assert!(refusal.contains("only the kernel"), "{refusal}");
 }

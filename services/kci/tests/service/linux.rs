@@ -24,7 +24,12 @@ pub const CALL: u64 = TEXT + 0x20;
 pub const TAIL_CALL: u64 = TEXT + 0x30;
 pub const CONDITIONAL_CALL: u64 = TEXT + 0x40;
 /// The names that all lead to [`FUNCTION`].
-const EXPORTS: [&str; 4] = ["kernel_function", "kernel_trampoline", "kernel_key", "__x86_return_thunk"];
+const EXPORTS: [&str; 4] = [
+    "kernel_function",
+    "kernel_trampoline",
+    "kernel_key",
+    "__x86_return_thunk",
+];
 /// The byte that fills the kernel's text at first.
 pub const FILLER: u8 = 0x90;
 
@@ -111,7 +116,13 @@ impl Linux {
         facts.features[..kernel.features.len()].copy_from_slice(kernel.features);
         facts.vermagic[..kernel.vermagic.len()].copy_from_slice(kernel.vermagic);
         let (memory, text) = (&machine.memory, Vec::new());
-        Self { kci, machine, memory, facts, text }
+        Self {
+            kci,
+            machine,
+            memory,
+            facts,
+            text,
+        }
     }
 
     pub fn locked() -> Self {
@@ -132,15 +143,29 @@ impl Linux {
         ];
         let mut names = String::new();
         for name in EXPORTS {
-            items.push((KCI_ITEM_EXPORT, name.len() as u32, FUNCTION, names.len() as u64));
+            items.push((
+                KCI_ITEM_EXPORT,
+                name.len() as u32,
+                FUNCTION,
+                names.len() as u64,
+            ));
             names += name;
         }
-        let item = |(kind, detail, address, value)| KciItem { kind, detail, address, value };
+        let item = |(kind, detail, address, value)| KciItem {
+            kind,
+            detail,
+            address,
+            value,
+        };
         let items = Vec::from_iter(items.into_iter().map(item));
         self.facts.items = items.len() as u32;
         self.text = self.allocate(&vec![FILLER; self.facts.text_pages as usize * PAGE_SIZE]);
         let others = [&[FILLER], names.as_bytes(), &[0xff], items.as_bytes()];
-        let frames = [self.text.clone(), others.map(|it| self.allocate(it)).concat()].concat();
+        let frames = [
+            self.text.clone(),
+            others.map(|it| self.allocate(it)).concat(),
+        ]
+        .concat();
         self.job(KCI_LOCK, 0, self.facts.as_bytes(), &frames)
     }
 
@@ -152,17 +177,32 @@ impl Linux {
         let changes = self.memory.frames().changes;
         let answer = answer(|reply| self.kci.call(call, request, reply));
         let changes = self.memory.frames().changes - changes;
-        assert!(changes <= 6 * KCI_STEP_PAGES, "one call changed {changes} frames");
+        assert!(
+            changes <= 6 * KCI_STEP_PAGES,
+            "one call changed {changes} frames"
+        );
         answer
     }
 
-    pub fn step(&self, call: u32, module: u32, arguments: &[u8], frames: &[u64]) -> Result<KciProgress, Error> {
+    pub fn step(
+        &self,
+        call: u32,
+        module: u32,
+        arguments: &[u8],
+        frames: &[u64],
+    ) -> Result<KciProgress, Error> {
         let frames = &frames[..frames.len().min(KCI_STEP_PAGES)];
         let request = [u64::from(module).as_bytes(), arguments, frames.as_bytes()].concat();
         Ok(KciProgress::read_from_bytes(&self.call(call, &request)?).unwrap())
     }
 
-    pub fn job(&self, call: u32, mut module: u32, arguments: &[u8], mut frames: &[u64]) -> KciProgress {
+    pub fn job(
+        &self,
+        call: u32,
+        mut module: u32,
+        arguments: &[u8],
+        mut frames: &[u64],
+    ) -> KciProgress {
         for _ in 0..1000 {
             let progress = self.step(call, module, arguments, frames).unwrap();
             if progress.state != KCI_INCOMPLETE {
@@ -179,7 +219,8 @@ impl Linux {
     }
 
     pub fn patch_step(&self, step: u64, patches: &[[u64; 2]]) -> Result<(), Error> {
-        self.call(KCI_PATCH, &[step.as_bytes(), patches.as_bytes()].concat()).map(drop)
+        self.call(KCI_PATCH, &[step.as_bytes(), patches.as_bytes()].concat())
+            .map(drop)
     }
 
     pub fn patch(&self, address: u64, target: u64) -> Result<(), Error> {
@@ -193,12 +234,16 @@ impl Linux {
 
     pub fn status(&self, key: &str) -> String {
         let mut status = BTreeMap::new();
-        self.kci.status(&mut |key, value| drop(status.insert(key.to_owned(), value.to_string())));
+        self.kci
+            .status(&mut |key, value| drop(status.insert(key.to_owned(), value.to_string())));
         status.remove(key).unwrap()
     }
 
     pub fn modules_after(&self, number: u32) -> String {
-        let list = answer(|reply| self.kci.owner_call(Role::Reader, KCI_MODULES, number.as_bytes(), reply));
+        let list = answer(|reply| {
+            self.kci
+                .owner_call(Role::Reader, KCI_MODULES, number.as_bytes(), reply)
+        });
         String::from_utf8(list.unwrap()).unwrap()
     }
 
@@ -216,6 +261,10 @@ fn answer(call: impl FnOnce(&mut Reply) -> Result<(), Error>) -> Result<Vec<u8>,
 #[track_caller]
 pub fn assert_refused(progress: KciProgress, errno: u32, words: &str) {
     let message = String::from_utf8_lossy(&progress.message);
-    assert_eq!((progress.state, progress.error), (KCI_REFUSED, errno), "{message}");
+    assert_eq!(
+        (progress.state, progress.error),
+        (KCI_REFUSED, errno),
+        "{message}"
+    );
     assert!(message.contains(words), "{message}");
 }

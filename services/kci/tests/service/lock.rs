@@ -18,7 +18,12 @@ fn the_lock_leaves_only_text_executable_whatever_its_size() {
         assert!(linux.text().iter().all(|&byte| byte == FILLER));
         let (frames, text_pages) = (linux.memory.frames(), text_pages as usize);
         assert!(frames.locked);
-        assert!(linux.text.iter().all(|frame| frames.executable.contains(frame)));
+        assert!(
+            linux
+                .text
+                .iter()
+                .all(|frame| frames.executable.contains(frame))
+        );
         // Beside the text: the trampoline, and then the read-only data and the catalog.
         assert_eq!(frames.executable.len(), text_pages + 1);
         assert_eq!(frames.held().0, text_pages + 3);
@@ -29,7 +34,10 @@ fn the_lock_leaves_only_text_executable_whatever_its_size() {
 fn nothing_else_works_before_the_lock_and_it_happens_once() {
     let mut linux = Linux::start(&[]);
     assert_eq!(linux.patch(CALL, FUNCTION), Err(Error::DENIED));
-    assert_eq!(linux.step(KCI_CHECK, 0, &[0; 8], &[]).unwrap_err(), Error::DENIED);
+    assert_eq!(
+        linux.step(KCI_CHECK, 0, &[0; 8], &[]).unwrap_err(),
+        Error::DENIED
+    );
     linux.lock();
     let again = linux.step(KCI_LOCK, 0, linux.facts.as_bytes(), &[]);
     assert_eq!(again.unwrap_err(), Error::DENIED);

@@ -1,6 +1,9 @@
 //! A model of Linux's frames, which holds the service to the rules of `FrameKeeper`.
 
-#![allow(unsafe_code, reason = "looks at regions as Linux does, while the service owns them")]
+#![allow(
+    unsafe_code,
+    reason = "looks at regions as Linux does, while the service owns them"
+)]
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -81,7 +84,11 @@ impl Frames {
 
     fn contend(&mut self) -> Result<(), Error> {
         self.was_busy = self.contended && !self.was_busy;
-        if self.was_busy { Err(Error::BUSY) } else { Ok(()) }
+        if self.was_busy {
+            Err(Error::BUSY)
+        } else {
+            Ok(())
+        }
     }
 }
 

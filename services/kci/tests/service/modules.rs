@@ -93,7 +93,9 @@ fn are_executable(linux: &Linux, frames: &[u64]) -> bool {
 }
 
 fn are_back(linux: &Linux, frames: &[u64]) -> bool {
-    frames.iter().all(|&frame| linux.memory.frames().is_own(frame))
+    frames
+        .iter()
+        .all(|&frame| linux.memory.frames().is_own(frame))
 }
 
 fn user_of_sample() -> Elf {
@@ -106,7 +108,8 @@ fn user_of_sample() -> Elf {
 #[test]
 fn a_module_runs_from_its_link_to_its_release() {
     let linux = locked();
-    let (held, executable) = (linux.memory.frames().held(), linux.memory.frames().executable.clone());
+    let held = linux.memory.frames().held();
+    let executable = linux.memory.frames().executable.clone();
     let module = Load::check(&linux, &Elf::sample(), FIRST, &[LABEL, [FIRST, 0]]);
     assert_eq!(linux.modules_after(0), "");
     assert_eq!(module.link(&linux).state, KCI_DONE);
@@ -122,7 +125,10 @@ fn a_module_runs_from_its_link_to_its_release() {
     };
     assert_eq!((number, name, signer), ("1", "sample", &*"01".repeat(32)));
     let identity = format!("name={name} hash={hash} signer={signer}");
-    assert_eq!(linux.last_event(), format!("op=module-load verdict=approved {identity}"));
+    assert_eq!(
+        linux.last_event(),
+        format!("op=module-load verdict=approved {identity}")
+    );
     assert_eq!(linux.modules_after(1), "");
 
     module.finish(&linux, KCI_END_INIT);
@@ -167,7 +173,11 @@ fn bad_frames_addresses_and_sites_are_refused_and_leave_nothing() {
         let mut module = Load::check(&linux, &Elf::sample(), FIRST, sites);
         spoil(&mut module);
         assert_refused(module.link(&linux), EINVAL, "bad placement");
-        assert!(linux.last_event().contains("verdict=bad-placement name=sample"));
+        assert!(
+            linux
+                .last_event()
+                .contains("verdict=bad-placement name=sample")
+        );
         assert_eq!(linux.memory.frames().held(), held);
     };
     for frame in [linux.text[0], other.text[0], 1, u64::MAX] {
@@ -181,7 +191,12 @@ fn bad_frames_addresses_and_sites_are_refused_and_leave_nothing() {
     refuse(&[], &|module| module.placement.sizes[0] *= 2);
     refuse(&[], &|module| module.placement.per_cpu = 0x9090_9090);
     refuse(&[], &|module| module.placement.sites = u64::MAX);
-    for site in [[FIRST + 1, 0], [FIRST, FUNCTION + 1], [LABEL[0], FUNCTION], [CALL, 0]] {
+    for site in [
+        [FIRST + 1, 0],
+        [FIRST, FUNCTION + 1],
+        [LABEL[0], FUNCTION],
+        [CALL, 0],
+    ] {
         refuse(&[site], &|_| ());
     }
     assert_eq!(linux.status("refused_modules"), "21");
@@ -201,7 +216,10 @@ fn a_module_of_64_mib_goes_in_and_out_in_steps_despite_contention() {
 
     let first_step = linux.step(KCI_RELEASE, module.number, &[], &[]).unwrap();
     assert_eq!(first_step.state, KCI_INCOMPLETE);
-    assert!(linux.modules_after(0).contains("large"), "some of it can still run");
+    assert!(
+        linux.modules_after(0).contains("large"),
+        "some of it can still run"
+    );
     module.finish(&linux, KCI_RELEASE);
     assert_eq!(linux.memory.frames().held(), held);
 }
@@ -212,10 +230,18 @@ fn a_refused_file_comes_back_whatever_its_size() {
     let held = linux.memory.frames().held();
     for size in [0, 1, 5 << 20] {
         assert_refused(linux.check(&vec![7; size]), EKEYREJECTED, "unsigned");
-        assert!(linux.last_event().starts_with("op=module-load verdict=unsigned name=? hash="));
+        assert!(
+            linux
+                .last_event()
+                .starts_with("op=module-load verdict=unsigned name=? hash=")
+        );
     }
     for size in [KCI_MAX_FILE_SIZE + 1, u64::MAX] {
-        assert_refused(linux.job(KCI_CHECK, 0, size.as_bytes(), &[]), EFBIG, "128 MiB");
+        assert_refused(
+            linux.job(KCI_CHECK, 0, size.as_bytes(), &[]),
+            EFBIG,
+            "128 MiB",
+        );
     }
     assert_eq!(linux.memory.frames().held(), held);
 }
@@ -232,7 +258,8 @@ fn linux_cannot_have_more_modules_memory_or_linkers_than_the_limits() {
         }
     }
 
-    let [first, second] = [FIRST, SECOND].map(|base| Load::check(&linux, &Elf::sample(), base, &[]));
+    let [first, second] =
+        [FIRST, SECOND].map(|base| Load::check(&linux, &Elf::sample(), base, &[]));
     let begin = |load: &Load| linux.step(KCI_LINK, load.number, load.placement.as_bytes(), &[]);
     assert_eq!(begin(&first).unwrap().state, KCI_INCOMPLETE);
     assert_eq!(begin(&second).unwrap_err(), Error::BUSY);
@@ -243,14 +270,17 @@ fn linux_cannot_have_more_modules_memory_or_linkers_than_the_limits() {
 #[test]
 fn no_series_of_requests_panics_leaks_or_makes_unlisted_code_executable() {
     let (linux, mut random) = (locked(), Rng::with_seed(6));
-    let (held, executable) = (linux.memory.frames().held(), linux.memory.frames().executable.len());
+    let held = linux.memory.frames().held();
+    let executable = linux.memory.frames().executable.len();
     let mut linked = 0;
     for _ in 0..40 {
         let module = Load::check(&linux, &Elf::sample(), FIRST, &[LABEL]);
         let all_frames = [&module.text[..], &module.init, &module.rest].concat();
         let mut frames = &all_frames[..];
         for _ in 0..40 {
-            let call = random.choice([KCI_LINK; 12].into_iter().chain(0..8).collect::<Vec<_>>()).unwrap();
+            let call = random
+                .choice([KCI_LINK; 12].into_iter().chain(0..8).collect::<Vec<_>>())
+                .unwrap();
             let mut arguments = match call {
                 KCI_LINK => module.placement.as_bytes().to_vec(),
                 _ => vec![0; random.usize(..3) * 8 + usize::from(random.u8(..8) == 0)],
@@ -259,11 +289,18 @@ fn no_series_of_requests_panics_leaks_or_makes_unlisted_code_executable() {
                 let index = random.usize(..arguments.len());
                 arguments[index] = random.u8(..);
             }
-            let number = if random.u8(..8) == 0 { random.u32(..4) } else { module.number };
+            let number = if random.u8(..8) == 0 {
+                random.u32(..4)
+            } else {
+                module.number
+            };
             let offered = &frames[..random.usize(..=frames.len())];
             let request = [u64::from(number).as_bytes(), &arguments, offered.as_bytes()].concat();
             let _ = linux.call(call, &request);
-            while frames.first().is_some_and(|&frame| !are_back(&linux, &[frame])) {
+            while frames
+                .first()
+                .is_some_and(|&frame| !are_back(&linux, &[frame]))
+            {
                 frames = &frames[1..];
             }
             let runs = linux.memory.frames().executable.len() > executable;

@@ -88,7 +88,11 @@ fn no_order_of_steps_leaves_a_torn_instruction() {
             let mut instructions = ALLOWED.iter().filter(|it| it.0 == site);
             let bytes = at(&text, site);
             let is_whole = instructions.any(|it| bytes.starts_with(it.2));
-            assert!(is_whole || bytes[0] == INT3, "{site:#x}: {:x?}", &bytes[..6]);
+            assert!(
+                is_whole || bytes[0] == INT3,
+                "{site:#x}: {:x?}",
+                &bytes[..6]
+            );
         }
     }
     assert!(finished > 100, "{finished}");

@@ -49,7 +49,8 @@ fn write(overlay: &Overlay, message: &str, out: &Path) -> Result<()> {
 /// Takes its author and date from the first of the other patches.
 fn new_files_patch(overlay: &Overlay, message: &str) -> Result<String> {
     let model = overlay.patches.first().context("there are no patches")?;
-    let text = files::read_text(model)?;
+    // A long mail header is folded.
+    let text = files::read_text(model)?.replace("\n ", " ");
     let header = |name| {
         let value = text.lines().find_map(|line| line.strip_prefix(name));
         value.with_context(|| format!("{} has no {name:?} line", model.display()))

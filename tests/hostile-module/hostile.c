@@ -48,9 +48,9 @@ static struct svsm_ca *calling_area(void)
 
 static void svsm_call(u64 *regs)
 {
+	register u64 r8 asm("r8");
 	u64 saved = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
 	struct svsm_ca *area = calling_area();
-	register u64 r8 asm("r8");
 
 	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, GHCB_MSR_VMPL_REQ_LEVEL(0));
 	area->call_pending = 1;

@@ -52,7 +52,7 @@ pub const LOG_TYPE_CONFIG: u16 = 1395;
 
 /// The record counts as an event: it is a SYSCALL record, or belongs to no system call.
 pub const LOG_FLAG_EVENT: u8 = 1;
-/// The text was too long, and this is its start.
+/// Some of the text is missing: it was too long, or Linux had no memory for it.
 pub const LOG_FLAG_CUT: u8 = 2;
 
 pub const LOG_ORIGIN_SERVICES: u8 = 1;

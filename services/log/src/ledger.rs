@@ -3,8 +3,9 @@
 use core::fmt::{self, Write};
 
 use veil_abi::log::{
-    LOG_FLAG_CUT, LOG_FLAG_EVENT, LOG_FULL_BLOCK, LOG_ORIGIN_LINUX, LOG_ORIGIN_SERVICES,
-    LOG_TYPE_EVENT, LOG_TYPE_GAP, LogEntry, LogLoss, LogPolicy, LogPosition, LogStatus,
+    LOG_FLAG_CUT, LOG_FLAG_EVENT, LOG_FULL_BLOCK, LOG_FULL_DROP, LOG_ORIGIN_LINUX,
+    LOG_ORIGIN_SERVICES, LOG_TYPE_CONFIG, LOG_TYPE_EVENT, LOG_TYPE_GAP, LogEntry, LogLoss,
+    LogPolicy, LogPosition, LogStatus,
 };
 use veil_service::{Error, Event, Reply};
 
@@ -25,11 +26,14 @@ struct Losses {
     total: LogLoss,
     /// Not in a gap record yet.
     unwritten: LogLoss,
+    /// How many of those asked to change what is audited.
+    changes: u64,
 }
 
 pub struct Ledger {
     pub store: Store,
-    /// Room that Linux cannot take, for VMPL1's own records.
+    /// Room that Linux's ordinary records cannot take. Gaps that readers ask for may use its first
+    /// quarter, changes to the rules its first half, and VMPL1's events all of it.
     reserve: usize,
     /// Stays set until a trim, so that short records do not slip in among lost ones.
     full: bool,
@@ -67,18 +71,12 @@ impl Ledger {
         self.full = self.full || !self.write_gaps(self.reserve);
         let mut taken = 0;
         for (entry, text) in batch {
-            let LogEntry { kind, flags, .. } = entry;
-            let spare = self.reserve;
-            if self.full
-                || !self
-                    .store
-                    .append(LOG_ORIGIN_LINUX, kind, flags, text, spare)
-            {
-                self.full = true;
-                if when_full == LOG_FULL_BLOCK {
-                    break;
-                }
-                self.lose_record(flags);
+            self.full = self.full || !self.store_entry(entry, text, self.reserve);
+            match when_full {
+                _ if !self.full => {}
+                LOG_FULL_BLOCK => break,
+                LOG_FULL_DROP if entry.kind == LOG_TYPE_CONFIG => self.keep_change(entry, text),
+                _ => self.lose_record(entry.flags),
             }
             taken += size_of::<LogEntry>() + text.len();
         }
@@ -92,10 +90,9 @@ impl Ledger {
         }
     }
 
-    /// Lets a reader see losses that no later record has closed. However often readers ask, half
-    /// of the reserve stays for events.
+    /// Lets a reader see losses that no later record has closed.
     pub fn close_gaps(&mut self) {
-        self.write_gaps(self.reserve / 2);
+        self.write_gaps(self.reserve * 3 / 4);
     }
 
     pub fn trim(&mut self, position: &LogPosition) -> Result<(), Error> {
@@ -122,6 +119,21 @@ impl Ledger {
         }
     }
 
+    fn store_entry(&mut self, entry: LogEntry, text: &[u8], spare: usize) -> bool {
+        let LogEntry { kind, flags, .. } = entry;
+        self.store
+            .append(LOG_ORIGIN_LINUX, kind, flags, text, spare)
+    }
+
+    /// Otherwise root could fill the store, delete the rules, and stay hidden after the gap.
+    fn keep_change(&mut self, entry: LogEntry, text: &[u8]) {
+        let spare = self.reserve / 2;
+        if !(self.write_gaps(spare) && self.store_entry(entry, text, spare)) {
+            self.lose_record(entry.flags);
+            self.losses[Cause::Full as usize].changes += 1;
+        }
+    }
+
     fn lose_record(&mut self, flags: u8) {
         let events = u64::from(flags & LOG_FLAG_EVENT != 0);
         self.lose(Cause::Full, LogLoss { records: 1, events });
@@ -140,11 +152,15 @@ impl Ledger {
             if (records, events) == (0, 0) {
                 continue;
             }
-            let fields = format_args!("veil=gap cause={name} records={records} events={events}");
+            let changes = self.losses[cause as usize].changes;
+            let fields = format_args!(
+                "veil=gap cause={name} changes={changes} records={records} events={events}"
+            );
             if !self.write_own(LOG_TYPE_GAP, 0, fields, spare) {
                 return false;
             }
-            self.losses[cause as usize].unwritten = LogLoss::default();
+            let losses = &mut self.losses[cause as usize];
+            (losses.unwritten, losses.changes) = (LogLoss::default(), 0);
         }
         true
     }

@@ -146,12 +146,12 @@ impl Reader {
         records.filter_map(move |(header, text)| (header.kind == kind).then_some(&text[..]))
     }
 
-    fn events_in_gaps(&self) -> usize {
-        let count = |text| {
-            let text = str::from_utf8(text).unwrap();
-            text.split_once("events=").unwrap().1.parse::<usize>()
-        };
-        self.texts(LOG_TYPE_GAP).map(|t| count(t).unwrap()).sum()
+    /// The sum of one field over all gap records.
+    fn in_gaps(&self, field: &str) -> usize {
+        let gaps = self.texts(LOG_TYPE_GAP);
+        let words = gaps.flat_map(|text| str::from_utf8(text).unwrap().split(' '));
+        let counts = words.filter_map(|word| word.strip_prefix(field)?.strip_prefix('='));
+        counts.map(|count| count.parse::<usize>().unwrap()).sum()
     }
 }
 
@@ -206,8 +206,8 @@ fn stored_plus_lost_is_produced_whatever_the_order_of_calls() {
         ask(&log, LOG_TRIM, reader.catch_up(&log).as_bytes()).unwrap();
         reader.catch_up(&log);
         assert!(was_full && reader.texts(SYSCALL).eq(stored.iter()));
-        assert_eq!(stored.len() + reader.events_in_gaps(), produced);
-        assert_eq!(reader.events_in_gaps() == 0, when_full == "block");
+        assert_eq!(stored.len() + reader.in_gaps("events"), produced);
+        assert_eq!(reader.in_gaps("events") == 0, when_full == "block");
     }
 }
 
@@ -298,7 +298,7 @@ fn neither_linux_nor_readers_can_take_the_room_for_events() {
         reader.texts(LOG_TYPE_EVENT).next().unwrap(),
         b"audit(1.999:0): veil=event source=host number=0"
     );
-    assert_eq!(reader.events_in_gaps(), 2001);
+    assert_eq!(reader.in_gaps("events"), 2001);
 }
 
 #[test]
@@ -310,7 +310,7 @@ fn events_that_find_no_room_are_counted() {
     ask(&log, LOG_TRIM, reader.catch_up(&log).as_bytes()).unwrap();
     reader.catch_up(&log);
     let stored = reader.texts(LOG_TYPE_EVENT).count();
-    assert_eq!(stored + reader.events_in_gaps(), 2000);
+    assert_eq!(stored + reader.in_gaps("events"), 2000);
 }
 
 #[test]
@@ -320,7 +320,7 @@ fn a_halted_log_can_still_be_read() {
     assert_eq!(halted.downcast_ref(), Some(&Reason::LogFull));
     reader.catch_up(&log);
     assert!(reader.texts(SYSCALL).count() > 100);
-    assert_eq!(reader.events_in_gaps(), 1);
+    assert_eq!(reader.in_gaps("events"), 1);
 }
 
 #[test]
@@ -339,4 +339,19 @@ fn batching_ends_before_the_room_does_unless_records_may_be_dropped() {
         let answers: Vec<_> = (0..90).map(|_| may_batch()).collect();
         assert_eq!((answers[0], answers[89]), (1, when_nearly_full));
     }
+}
+
+#[test]
+fn changes_to_the_rules_show_even_in_a_full_store() {
+    let (log, mut reader) = (start("drop"), Reader::new());
+    fill(&log);
+    for _ in 0..1000 {
+        append(&log, &entry(LOG_TYPE_CONFIG, 0, &[b'c'; 300])).unwrap();
+    }
+    announce(&log, 0);
+    reader.catch_up(&log);
+    let kept = reader.texts(LOG_TYPE_CONFIG).count();
+    assert!(kept > 50);
+    assert_eq!(kept + reader.in_gaps("changes"), 1000);
+    assert_eq!(reader.texts(LOG_TYPE_EVENT).count(), 1);
 }

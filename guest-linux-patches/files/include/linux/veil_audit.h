@@ -5,18 +5,21 @@
 
 #include <linux/types.h>
 
+struct dentry;
 struct file;
 struct linux_binprm;
 
 #ifdef CONFIG_AUDIT_VEIL
 
 void veil_audit_argv(struct linux_binprm *bprm);
+void veil_audit_may_create(const struct dentry *dentry);
 void veil_audit_claim_relay(struct file *device);
 int veil_audit_user_call(u32 service, u32 call);
 
 #else
 
 static inline void veil_audit_argv(struct linux_binprm *bprm) { }
+static inline void veil_audit_may_create(const struct dentry *dentry) { }
 static inline void veil_audit_claim_relay(struct file *device) { }
 
 static inline int veil_audit_user_call(u32 service, u32 call)

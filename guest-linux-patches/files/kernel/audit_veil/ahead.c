@@ -7,7 +7,6 @@
  */
 
 #include <linux/binfmts.h>
-#include <linux/cleanup.h>
 #include <linux/fs_struct.h>
 #include <linux/mm.h>
 #include <linux/sched/task_stack.h>
@@ -30,15 +29,10 @@
  */
 struct audit_buffer *veil_audit_start(struct audit_context *ctx, u16 type, const char *name)
 {
-	/* A hook can run under a file system's locks. */
-	struct audit_buffer *ab = audit_buffer_alloc(ctx, GFP_NOFS, type);
+	/* A hook can run under a file system's locks, and cannot call off the system call. */
+	struct audit_buffer *ab = audit_buffer_alloc(ctx, GFP_NOFS | __GFP_NOFAIL, type);
 	struct timespec64 time;
 	unsigned int serial;
-
-	if (!ab) {
-		veil_audit_lost(ctx, type);
-		return NULL;
-	}
 
 	if (veil_audit_shares_serial(ctx)) {
 		if (!ctx->serial)
@@ -118,9 +112,6 @@ static void write_path(struct audit_context *ctx, const char *name)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_PATH, "path");
 	struct path cwd;
-
-	if (!ab)
-		return;
 
 	audit_log_format(ab, " name=");
 	audit_log_untrustedstring(ab, name);
@@ -263,6 +254,13 @@ void veil_audit_object(struct audit_context *ctx, const struct dentry *created)
 		commit(ctx);
 }
 
+/* Network file systems look a file up and create it in one step, which audit hears of too late. */
+void veil_audit_may_create(const struct dentry *dentry)
+{
+	if (!audit_dummy_context())
+		veil_audit_object(audit_context(), dentry);
+}
+
 void veil_audit_address(struct audit_context *ctx)
 {
 	bool was_selected = ctx->veil_selected;
@@ -280,16 +278,18 @@ void veil_audit_argv(struct linux_binprm *bprm)
 	struct audit_context *ctx = audit_context();
 	/* The arguments, and after them the environment. */
 	size_t size = bprm->exec - bprm->p;
-	char *strings __free(kvfree) = NULL;
+	char *strings;
 
 	if (!is_selected(ctx, NULL))
 		return;
 
-	strings = kvmalloc(size, GFP_KERNEL);
-	if (strings && access_remote_vm(bprm->mm, bprm->p, strings, size, 0) == size)
+	strings = kvmalloc(size, GFP_KERNEL | __GFP_NOFAIL);
+	/* This fails only for a task that is being killed. */
+	if (access_remote_vm(bprm->mm, bprm->p, strings, size, 0) == size)
 		write_argv(ctx, bprm->argc, strings);
 	else
 		veil_audit_lost(ctx, VEIL_LOG_TYPE_ARGV);
+	kvfree(strings);
 	commit(ctx);
 }
 

@@ -13,7 +13,7 @@ int audit_filter_rules(struct task_struct *tsk, struct audit_krule *rule,
 
 #ifdef CONFIG_AUDIT_VEIL
 
-bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, gfp_t gfp_mask);
+bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut, gfp_t gfp_mask);
 void veil_audit_lost(struct audit_context *ctx, int type);
 void veil_audit_config(u16 request, const void *data, size_t size);
 
@@ -27,7 +27,8 @@ void veil_audit_exit(struct audit_context *ctx);
 
 #else
 
-static inline bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, gfp_t gfp_mask)
+static inline bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut,
+				     gfp_t gfp_mask)
 {
 	return false;
 }

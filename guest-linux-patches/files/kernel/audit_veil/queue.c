@@ -127,7 +127,7 @@ static bool hand_over_until(u64 mark, bool may_sleep)
 	return true;
 }
 
-/* Returns when all records so far are at VMPL1. */
+/* Returns when all records and losses so far are at VMPL1. */
 void veil_audit_sync(bool may_sleep)
 {
 	u64 mark;
@@ -135,6 +135,8 @@ void veil_audit_sync(bool may_sleep)
 	scoped_guard(raw_spinlock_irqsave, &queue_lock)
 		mark = queue.handed_over + queue.size;
 	hand_over_until(mark, may_sleep);
+	if (READ_ONCE(queue.lost.records))
+		veil_audit_flush();
 }
 
 /* Offers VMPL1 all records and losses so far, even during a stall, and does not wait for room. */
@@ -231,7 +233,7 @@ static bool add(const struct veil_log_entry *entry, const char *text, bool may_s
 }
 
 /* Takes a copy of a finished record. Returns true if the record is for Veil alone. */
-bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, gfp_t gfp_mask)
+bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut, gfp_t gfp_mask)
 {
 	struct nlmsghdr *header = nlmsg_hdr(skb);
 	bool may_sleep = gfpflags_allow_blocking(gfp_mask);
@@ -245,8 +247,8 @@ bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, gfp_t gfp
 
 	if (counts_as_event(ctx, entry.kind))
 		entry.flags |= VEIL_LOG_FLAG_EVENT;
-	if (entry.size > VEIL_LOG_MAX_TEXT) {
-		entry.size = VEIL_LOG_MAX_TEXT;
+	if (cut || entry.size > VEIL_LOG_MAX_TEXT) {
+		entry.size = min_t(u32, entry.size, VEIL_LOG_MAX_TEXT);
 		entry.flags |= VEIL_LOG_FLAG_CUT;
 	}
 	if (!add(&entry, nlmsg_data(header), may_sleep))

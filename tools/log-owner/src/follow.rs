@@ -37,11 +37,12 @@ pub fn run<W: Write>(
     // When the VM last answered, unless that silence has had its alarm.
     let mut last_heard = Some(Instant::now());
     loop {
-        let result = connection.and_then(|vm| stream(&mut fetcher, vm, alarms, &mut last_heard));
-        let error = match result {
-            Ok(()) => break,
-            Err(error) if error.downcast_ref().is_some_and(Error::is_link_failure) => error,
-            Err(error) => return Err(error),
+        let error = match connection.map(|vm| stream(&mut fetcher, vm, alarms, &mut last_heard)) {
+            Ok(Ok(())) => break,
+            Ok(Err(error)) if error.downcast_ref().is_some_and(Error::is_link_failure) => error,
+            Ok(Err(error)) => return Err(error),
+            // An answer that fails attestation is not the VM's.
+            Err(error) => error,
         };
         fetcher.flush()?;
         if let Some(heard) = last_heard.take_if(|heard| heard.elapsed() >= silence) {
@@ -68,7 +69,10 @@ fn stream<W: Write>(
     if fetcher.attach(&mut vm)? {
         eprintln!("ALARM: the VM's epoch has changed");
         if !alarms.keep_going {
-            return fetcher.fetch(&mut vm, Duration::ZERO).map(drop);
+            if let Err(error) = fetcher.fetch(&mut vm, Duration::ZERO) {
+                eprintln!("warning: the new boot's records were not all fetched: {error:#}");
+            }
+            return Ok(());
         }
     }
     loop {

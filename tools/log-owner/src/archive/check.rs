@@ -145,6 +145,10 @@ impl<B: Boot> Checker<B> {
             boot.digest() == self.header.digest,
             "the archive's header names another image than this boot's"
         );
+        ensure!(
+            (self.finished.iter()).all(|earlier| earlier.last_checkpoint.epoch != start.epoch),
+            "this boot is in the archive already: records were repeated or removed"
+        );
         // Otherwise any later checkpoint could pass for the start.
         ensure!(
             start.position.sequence == start.status.first,

@@ -1,6 +1,7 @@
 //! Adds to an archive so that a kill or a power cut at any point leaves a whole one.
 
 use std::fs::{File, TryLockError};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
 
@@ -83,6 +84,11 @@ impl Writer {
             "{} holds the log of another image; give each image an archive of its own",
             self.path.display()
         );
+        ensure!(
+            !self.has_boot(start.checkpoint.epoch)?,
+            "{} already has this boot, and a later one after it; give each VM an archive of its own",
+            self.path.display()
+        );
         self.header.digest = digest;
         let mut frames = Vec::new();
         push_frame(&mut frames, FRAME_BOOT, &[start.as_bytes(), &vm.evidence()]);
@@ -104,6 +110,22 @@ impl Writer {
     pub fn close(mut self) -> Result<()> {
         self.header.writing = 0;
         self.sync_header().with_context(|| self.cannot_write())
+    }
+
+    fn has_boot(&self, epoch: [u8; 16]) -> Result<bool> {
+        let mut input = BufReader::new(&self.file);
+        input.seek(SeekFrom::Start(HEADER_SIZE))?;
+        while !input.fill_buf()?.is_empty() {
+            // Every frame is at least this long, and a boot's starts with its epoch.
+            let (mut frame, mut start) = (FrameHeader::new_zeroed(), [0; 16]);
+            input.read_exact(frame.as_mut_bytes())?;
+            input.read_exact(&mut start)?;
+            if (frame.kind, start) == (FRAME_BOOT, epoch) {
+                return Ok(true);
+            }
+            input.seek_relative(i64::from(frame.size.saturating_sub(16)))?;
+        }
+        Ok(false)
     }
 
     fn commit(&mut self, mut frames: Vec<u8>, end: &SignedCheckpoint) -> Result<()> {

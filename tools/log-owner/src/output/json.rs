@@ -16,9 +16,10 @@ use crate::record::Record;
 const VERSION: u32 = 1;
 
 /// Fields that are always decimal, and small enough for any reader of JSON.
-const NUMBERS: [&str; 22] = [
+const NUMBERS: [&str; 23] = [
     "argc",
     "auid",
+    "changes",
     "egid",
     "entry_syscall",
     "euid",

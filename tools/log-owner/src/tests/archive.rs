@@ -85,6 +85,7 @@ fn each_kind_of_damage_is_named_with_its_place() {
         |f| f.truncate(8),
         "the records from 3 on have no checkpoint",
     );
+    sample.expect(|f| f.extend(f.clone()), "in the archive already");
     sample.expect(|f| drop(f.drain(..2)), "does not belong here");
 }
 

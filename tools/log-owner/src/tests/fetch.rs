@@ -77,6 +77,8 @@ fn an_archive_goes_on_across_a_restart() {
         vm.fetch_into(&path, false).unwrap();
         assert_eq!(vm.fetch_into(&path, false).unwrap(), "");
     }
+    let first_again = TestVm::boot(1).fetch_into(&path, false).unwrap_err();
+    assert!(message(first_again).contains("already has this boot"));
     let (boots, serials) = verify(&path).unwrap();
     assert_eq!((boots.len(), serials), (2, vec![1, 2, 1, 2]));
 }

@@ -13,7 +13,7 @@ use anyhow::Result;
 use veil_abi::call::Role;
 use veil_abi::channel::MAX_REPLY;
 use veil_abi::config::PublicKey;
-use veil_abi::log::{LOG_APPEND, LOG_FLAG_EVENT, LogAppend, LogEntry};
+use veil_abi::log::{LOG_APPEND, LOG_FLAG_EVENT, LogAppend, LogEntry, LogReceipt};
 use veil_channel::Identity;
 use veil_log::Log;
 use veil_service::{Event, Host, Reason, Reply, Service, Startup};
@@ -110,7 +110,7 @@ impl TestVm {
             reserved: 0,
         };
         let request = [LogAppend::default().as_bytes(), entry.as_bytes(), text].concat();
-        let mut reply = [0; 4];
+        let mut reply = [0; size_of::<LogReceipt>()];
         (self
             .log
             .call(LOG_APPEND, &request, &mut Reply::new(&mut reply)))

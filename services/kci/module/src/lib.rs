@@ -4,7 +4,8 @@
 //! what was signed, and [`Linker`] writes its text. None of them borrows the file, so a service can
 //! keep them between calls. Pass the same bytes each time.
 //!
-//! No input causes a panic, and a module never needs more than 64 KiB of heap.
+//! No input causes a panic. The heap holds the keys, four bytes for each section, and for a moment
+//! the numbers of one RSA verification.
 
 #![no_std]
 #![forbid(unsafe_code)]

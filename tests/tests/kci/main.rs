@@ -4,6 +4,7 @@ mod guards;
 mod loading;
 mod patching;
 mod requests;
+mod unlocked;
 
 use std::process::Command;
 

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Condvar, LazyLock, Mutex};
 use std::thread::{self, ThreadId};
 
-const TESTS_AT_ONCE: usize = 2;
+/// The full run counts level switches against their targets, which a second VM would disturb.
+fn tests_at_once() -> usize {
+    if crate::full() { 1 } else { 2 }
+}
 
 static HOLDERS: LazyLock<Mutex<HashMap<ThreadId, usize>>> = LazyLock::new(Mutex::default);
 static RELEASED: Condvar = Condvar::new();
@@ -14,7 +17,7 @@ pub struct Slot(ThreadId);
 impl Slot {
     pub fn take() -> Self {
         let test = thread::current().id();
-        let taken = |it: &mut HashMap<_, _>| it.len() >= TESTS_AT_ONCE && !it.contains_key(&test);
+        let taken = |it: &mut HashMap<_, _>| it.len() >= tests_at_once() && !it.contains_key(&test);
         let mut holders = RELEASED.wait_while(HOLDERS.lock().unwrap(), taken).unwrap();
         *holders.entry(test).or_default() += 1;
         Self(test)

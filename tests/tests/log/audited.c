@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/* System calls for the log's tests that no shell command makes. It runs in the guest. */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <err.h>
+#include <fcntl.h>
+#include <linux/audit.h>
+#include <linux/netlink.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define FLOOD_GID	4242
+#define FLOOD_TAG	0xf100d0000000000
+#define IOCTL_RELAY	0xb901
+
+static long check(long result, const char *what)
+{
+	if (result < 0)
+		err(1, "%s", what);
+	return result;
+}
+
+/*
+ * One worker on each CPU writes one byte at a time. An unused argument, which
+ * audit records all the same, names the worker and counts its calls.
+ */
+static int flood(long workers, long calls, const char *path)
+{
+	int file = check(open(path, O_WRONLY | O_CREAT | O_APPEND, 0600), path);
+	int status, failed = 0;
+
+	for (long worker = 0; worker < workers; worker++) {
+		cpu_set_t cpus;
+
+		if (check(fork(), "fork"))
+			continue;
+		CPU_ZERO(&cpus);
+		CPU_SET(worker, &cpus);
+		check(sched_setaffinity(0, sizeof(cpus), &cpus), "sched_setaffinity");
+		check(setgid(FLOOD_GID), "setgid");
+		for (long call = 0; call < calls; call++)
+			check(syscall(SYS_write, file, "x", 1, FLOOD_TAG | worker << 32 | call),
+			      "write");
+		_exit(0);
+	}
+	while (wait(&status) > 0)
+		failed |= status;
+	return failed != 0;
+}
+
+static struct {
+	struct nlmsghdr header;
+	char data[100000];
+} request;
+
+static void send_request(int type, long size, long times)
+{
+	int audit = check(socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT), "socket");
+
+	request.header.nlmsg_len = NLMSG_LENGTH(size);
+	request.header.nlmsg_type = type;
+	request.header.nlmsg_flags = NLM_F_REQUEST;
+	while (times--)
+		check(send(audit, &request, request.header.nlmsg_len, 0), "send");
+}
+
+/* Sends standard input to audit as a user's message. */
+static int message(int type, long times)
+{
+	/* This type has no limit on its size, but is taken only from an audited terminal. */
+	if (type == AUDIT_USER_TTY) {
+		struct audit_tty_status status = { .enabled = 1 };
+
+		memcpy(request.data, &status, sizeof(status));
+		send_request(AUDIT_TTY_SET, sizeof(status), 1);
+	}
+	send_request(type, check(read(0, request.data, sizeof(request.data) - 1), "read") + 1, times);
+	return 0;
+}
+
+/* Gives a datagram socket a peer on the guest's loopback. Nothing is sent. */
+static int connect_to(int port)
+{
+	struct sockaddr_in peer = { AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
+	int udp = check(socket(AF_INET, SOCK_DGRAM, 0), "socket");
+
+	check(connect(udp, (struct sockaddr *)&peer, sizeof(peer)), "connect");
+	return udp;
+}
+
+/* Claims the relay's exemption, and then does what the relay does not. */
+static int pose_as_relay(const char *path)
+{
+	check(ioctl(check(open("/dev/veil", O_RDWR), "/dev/veil"), IOCTL_RELAY), "ioctl");
+	check(write(check(creat(path, 0600), path), "x", 1), "write");
+	check(write(connect_to(7411), "x", 1), "write");
+	return 0;
+}
+
+/* Runs a program with many arguments, and then standard input as one more. */
+static int long_exec(const char *program, long count)
+{
+	static char last[128 << 10];
+	char **argv = calloc(count + 3, sizeof(*argv));
+
+	check(read(0, last, sizeof(last) - 1), "read");
+	argv[0] = (char *)program;
+	for (long i = 1; i <= count; i++)
+		argv[i] = i % 2 ? "odd" : "not odd";
+	argv[count + 1] = last;
+	return check(execv(program, argv), program);
+}
+
+int main(int argc, char **argv)
+{
+	if (argc == 5 && !strcmp(argv[1], "flood"))
+		return flood(atol(argv[2]), atol(argv[3]), argv[4]);
+	if (argc == 4 && !strcmp(argv[1], "message"))
+		return message(atoi(argv[2]), atol(argv[3]));
+	if (argc == 3 && !strcmp(argv[1], "connect"))
+		return connect_to(atoi(argv[2])) < 0;
+	if (argc == 3 && !strcmp(argv[1], "pose-as-relay"))
+		return pose_as_relay(argv[2]);
+	if (argc == 4 && !strcmp(argv[1], "long-exec"))
+		return long_exec(argv[2], atol(argv[3]));
+	errx(2, "unknown command");
+}

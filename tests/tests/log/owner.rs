@@ -1,0 +1,262 @@
+//! The owner's commands, under kills, a hostile relay and a VM that goes away.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Stdio;
+use std::thread;
+use std::time::Instant;
+
+use rustix::process::Signal;
+use serde_json::Value;
+use veil_tests::{Outcome, Project, Running, Vm, checkout, full, wait_until};
+
+use crate::{AUDITED, USER_TTY, boot, lines_with, parse_events, signal_relay, status, value};
+
+const AUDIT_FLOOD: &str = "auditctl -a always,exit -F arch=b64 -S write -F gid=4242";
+const TRIM: [&str; 5] = ["log", "fetch", "--archive", "archive", "--trim"];
+
+fn add_events(vm: &Vm, count: usize) {
+    vm.sh(&format!("{AUDITED} flood 1 {count} /dev/null"))
+        .success();
+}
+
+/// Checks that the archive has each record of the boot once, and that the store has none.
+fn assert_all_is_archived(vm: &Vm, events: usize) {
+    let report = vm.veilctl(["log", "verify", "archive", "--json"]).success();
+    let (report, status): (Value, _) = (serde_json::from_str(&report).unwrap(), status(vm));
+    assert_eq!(report["boots"].as_array().unwrap().len(), 1);
+    assert_eq!(report["boots"][0]["records"], status["next"]);
+    assert_eq!([&status["records"], &status["lost"]["records"]], [0, 0]);
+    let log = vm.veilctl(["log", "show", "archive"]).success();
+    assert_eq!(
+        lines_with(&log, &["type=SYSCALL", "a3=f100d"]).len(),
+        events
+    );
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Meddling {
+    ReplayRequest,
+    ReplayReply,
+    /// Sends an older request in place of the newest.
+    ReorderRequest,
+    CutRequest,
+    CutReply,
+}
+
+fn read_frame(stream: &mut TcpStream) -> Option<Vec<u8>> {
+    let mut size = [0; 4];
+    stream.read_exact(&mut size).ok()?;
+    let mut frame = vec![0; u32::from_le_bytes(size) as usize];
+    stream.read_exact(&mut frame).ok().map(|()| frame)
+}
+
+fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> Option<()> {
+    let size = (frame.len() as u32).to_le_bytes();
+    stream.write_all(&[&size, frame].concat()).ok()
+}
+
+/// Carries one connection to the VM, and meddles with one exchange. Says whether it came to that.
+fn meddle(listener: TcpListener, port: u16, how: Meddling, exchange: usize) -> bool {
+    let mut owner = listener.accept().unwrap().0;
+    let mut vm = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let (mut requests, mut replies) = (Vec::<Vec<u8>>::new(), Vec::<Vec<u8>>::new());
+    let mut carry = || {
+        let now = (requests.len() == exchange).then_some(how);
+        requests.push(read_frame(&mut owner)?);
+        let [.., newest] = &requests[..] else {
+            return None;
+        };
+        let request = match now {
+            Some(Meddling::ReplayRequest) => &requests[exchange - 1],
+            Some(Meddling::ReorderRequest) => &requests[exchange - 2],
+            Some(Meddling::CutRequest) => &newest[..newest.len() - 1],
+            _ => newest,
+        };
+        write_frame(&mut vm, request)?;
+        replies.push(read_frame(&mut vm)?);
+        let [.., newest] = &replies[..] else {
+            return None;
+        };
+        let reply = match now {
+            Some(Meddling::ReplayReply) => &replies[exchange - 1],
+            Some(Meddling::CutReply) => &newest[..newest.len() - 1],
+            _ => newest,
+        };
+        write_frame(&mut owner, reply)
+    };
+    while carry().is_some() {}
+    requests.len() > exchange
+}
+
+#[test]
+fn a_trimming_fetch_survives_kills_and_a_meddling_relay() {
+    let vm = boot(&["log.mode=batched"], &[]);
+    vm.sh(AUDIT_FLOOD).success();
+    let (rounds, per_round) = if full() { (100, 1500) } else { (10, 200) };
+
+    add_events(&vm, per_round);
+    let started = Instant::now();
+    vm.veilctl(TRIM).success();
+    let whole_run = started.elapsed();
+    for round in 0..rounds {
+        add_events(&vm, per_round);
+        let fetch = Running::start(vm.veilctl_command(TRIM));
+        thread::sleep(whole_run * (round + rounds / 2) / rounds);
+        fetch.signal(Signal::KILL);
+        let _ = fetch.wait();
+        vm.veilctl(["log", "verify", "archive"]).success();
+    }
+    vm.veilctl(TRIM).success();
+    let mut events = per_round * (rounds as usize + 1);
+    assert_all_is_archived(&vm, events);
+
+    // After the handshake's two exchanges come the status, a read, the checkpoint and the trim.
+    use Meddling::*;
+    for (how, exchange) in [
+        (ReplayRequest, 3),
+        (CutReply, 3),
+        (ReplayReply, 4),
+        (ReorderRequest, 4),
+        (CutRequest, 5),
+        (CutReply, 5),
+    ] {
+        add_events(&vm, 10);
+        events += 10;
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, port) = (listener.local_addr().unwrap().to_string(), vm.port());
+        let relay = thread::spawn(move || meddle(listener, port, how, exchange));
+        let target = [
+            "--connect",
+            &address,
+            "--trust-emulator",
+            "--set",
+            "log.mode=batched",
+        ];
+        vm.project().veilctl([TRIM, target].concat()).failure();
+        assert!(relay.join().unwrap(), "{how:?}");
+        vm.veilctl(TRIM).success();
+    }
+    assert_all_is_archived(&vm, events);
+}
+
+/// The most memory that the command has used, in KiB, just before it ends.
+fn peak_memory(vm: &Vm, arguments: &[&str]) -> u64 {
+    let command = vm.veilctl_command([&["log"], arguments].concat());
+    let running = Running::start_with(command, |command| _ = command.stdout(Stdio::null()));
+    let (path, mut peak) = (format!("/proc/{}/status", running.id()), 0);
+    wait_until("the command had ended", || {
+        let status = fs::read_to_string(&path).unwrap_or_default();
+        let line = lines_with(&status, &["VmHWM"]).concat();
+        peak = (line.split_whitespace().nth(1)).map_or(peak, |it| it.parse().unwrap());
+        running.has_ended()
+    });
+    running.wait().success();
+    peak
+}
+
+#[test]
+fn memory_does_not_grow_with_the_log() {
+    // Messages of 32 KiB make a large log from few calls.
+    let (small, large) = (100, if full() { 8000 } else { 600 });
+    let vm = boot(&["log.size=300M"], &[]);
+    let mut peaks = Vec::new();
+    for count in [small, large] {
+        let script = format!("{AUDITED} message {USER_TTY} {count}");
+        vm.sh_with_input(&script, &[b' '; 16_300]).success();
+        let fetch = [&TRIM[1..], &["--format", "jsonl"]].concat();
+        peaks.push([&fetch[..], &["verify", "archive"]].map(|it| peak_memory(&vm, it)));
+    }
+    println!("peak KiB of fetch and verify: {peaks:?}");
+    let size = fs::metadata(vm.project().file("archive")).unwrap().len();
+    assert!(size > large * 32_000);
+    assert!((0..2).all(|index| peaks[1][index] < peaks[0][index] + 8000));
+}
+
+#[test]
+fn a_reader_fetches_but_only_the_owner_trims() {
+    let project = Project::new();
+    project.veilctl(["key", "new", "keys/siem.key"]).success();
+    let vm = Vm::boot_in(project, ["--set", "keys.readers=keys/siem.pub"]);
+    let as_reader =
+        |arguments: &[&str]| vm.veilctl([arguments, &["--key", "keys/siem.key"]].concat());
+    assert!(as_reader(&TRIM[..4]).success().starts_with("type=KERNEL"));
+    assert!(as_reader(&TRIM).failure().contains("only the owner"));
+
+    // VMPL1 refuses too, when asked directly with the right place.
+    let report = vm.veilctl(["log", "verify", "archive", "--json"]).success();
+    let boot = &serde_json::from_str::<Value>(&report).unwrap()["boots"][0];
+    let sequence = boot["next"].as_u64().unwrap().to_le_bytes();
+    let link = hex::decode(boot["link"].as_str().unwrap()).unwrap();
+    let trim = |key| {
+        let call = Running::start(vm.veilctl_command(["call", "log", "19", "--key", key]));
+        call.send(&[&sequence, &link[..]].concat()).unwrap();
+        call.wait()
+    };
+    assert!(trim("keys/siem.key").failure().contains("may not"));
+    assert_eq!(status(&vm)["first"], 0);
+    trim("keys/owner.key").success();
+    assert_eq!(status(&vm)["first"], boot["next"]);
+}
+
+#[test]
+fn follow_raises_the_alarm_on_silence_and_on_a_new_epoch() {
+    let first = Vm::boot_default();
+    let follow = |options: &[&str]| {
+        let follow = Running::start(first.veilctl_command([&["log", "follow"], options].concat()));
+        follow.wait_for_output("type=KERNEL");
+        follow
+    };
+    let patient = follow(&["--silence", "3000", "--archive", "archive"]);
+    let impatient = follow(&["--silence", "10"]);
+    signal_relay(&first, "STOP");
+    let silent = "ALARM: the VM has been silent";
+    impatient.wait().ends_with(3, silent);
+    let _ = first.stop();
+
+    let port = first.port().to_string();
+    let _second = first
+        .project()
+        .start(["--port", &port, "--", "sleep", "3000"]);
+    patient.wait().ends_with(3, "ALARM: the VM's epoch");
+    let report = first.veilctl(["log", "verify", "archive"]).success();
+    assert_eq!(lines_with(&report, &["epoch"]).len(), 2);
+}
+
+/// As a third party would: with no project, no key and no VM.
+fn check_sample(command: &[&str], change: impl FnOnce(&mut Vec<u8>)) -> Outcome {
+    let mut archive = fs::read(checkout().join("tests/samples/log-archive-1")).unwrap();
+    let digest = hex::encode(&archive[24..72]);
+    change(&mut archive);
+    let project = Project::new();
+    fs::remove_file(project.file("veil.toml")).unwrap();
+    fs::remove_dir_all(project.file("keys")).unwrap();
+    fs::write(project.file("archive"), archive).unwrap();
+    project.veilctl([&["log"], command, &["archive", "--digest", &digest]].concat())
+}
+
+#[test]
+fn an_archive_of_version_1_is_verified_offline() {
+    let verify = ["verify", "--trust-emulator"];
+    assert!(check_sample(&verify, |_| {}).success().contains("is whole"));
+    let untrusted = check_sample(&["verify"], |_| {}).failure();
+    assert!(untrusted.contains("--trust-emulator"));
+
+    let show = ["show", "--trust-emulator", "--format", "jsonl"];
+    let events = parse_events(&check_sample(&show, |_| {}).success());
+    let date = events.iter().find(|it| it["argv"][1] == "+%d").unwrap();
+    let change = |archive: &mut Vec<u8>| {
+        let place = archive.windows(9).position(|it| it == b"veil=call");
+        archive[place.unwrap()] = b'V';
+    };
+    let complaint = format!("record {} was changed", date["sequence"]);
+    for command in [&verify[..], &show] {
+        let outcome = check_sample(command, change);
+        assert!(outcome.failure().contains(&complaint) && outcome.stdout.is_empty());
+    }
+    let cut = check_sample(&verify, |archive| archive.truncate(archive.len() - 300));
+    assert!(cut.failure().contains("cut off"));
+    let raw = check_sample(&["show", "--trust-emulator"], |_| {}).success();
+    assert_eq!(value(raw.lines().next().unwrap(), "type"), Some("KERNEL"));
+}

@@ -1,0 +1,126 @@
+//! The log outlives Linux.
+
+use veil_tests::{Hostile, Vm, wait_until};
+
+use crate::{AUDIT_EXECVE, boot, lines_with, signal_relay, value};
+
+/// Linux will not hand anything over just because time has passed.
+const NO_TIMER: &str = "log.batch_delay_ms=60000";
+const READ: &str = "0";
+const SLEEP: &str = "230";
+
+fn rescue(vm: &Vm) -> String {
+    let log = vm.veilctl(["log", "fetch", "--rescue"]).success();
+    let last = log.lines().last().unwrap();
+    assert!(last.starts_with("type=UNKNOWN[1290]") && last.ends_with("op=linux-stopped"));
+    log
+}
+
+/// Stops Linux with no warning, while two calls are blocked. Gives the calls that are in the log.
+fn calls_rescued_from_a_hung_guest(mode: &str) -> Vec<String> {
+    let settings = [mode, NO_TIMER, "log.strict_calls=clock_nanosleep"];
+    let vm = boot(&settings, &["--hold"]);
+    signal_relay(&vm, "KILL");
+    let script = format!(
+        "set -e; mkfifo /tmp/fifo
+        auditctl -a always,exit -F arch=b64 -S {SLEEP}
+        auditctl -a always,exit -F arch=b64 -S {READ} -F a2=4321
+        blocked_in() {{ until read call _ </proc/$!/syscall && [ $call = $1 ]; do :; done; }}
+        sleep 3000 & blocked_in {SLEEP}
+        dd bs=4321 count=1 <>/tmp/fifo & blocked_in {READ}"
+    );
+    vm.sh(&script).success();
+    vm.veilctl(["log", "fetch"]).failure();
+    let log = rescue(&vm);
+    let calls = log.lines().filter_map(|it| value(it, "entry_syscall"));
+    calls.map(String::from).collect()
+}
+
+#[test]
+fn strict_calls_are_at_vmpl1_before_they_run() {
+    let calls = calls_rescued_from_a_hung_guest("log.mode=strict");
+    assert_eq!(calls, [SLEEP, READ]);
+}
+
+#[test]
+fn polled_calls_are_at_vmpl1_before_they_run() {
+    let calls = calls_rescued_from_a_hung_guest("log.mode=polled");
+    assert_eq!(calls, [SLEEP, READ]);
+}
+
+/// The control of the other two: without the promise, the read is missing.
+#[test]
+fn batched_calls_are_not_unless_the_config_lists_them() {
+    let calls = calls_rescued_from_a_hung_guest("log.mode=batched");
+    assert_eq!(calls, [SLEEP]);
+}
+
+#[test]
+fn a_batch_arrives_by_itself_after_its_delay() {
+    let vm = boot(&["log.mode=batched"], &["--hold"]);
+    vm.sh("auditctl -m gathered; sleep 1").success();
+    assert!(rescue(&vm).contains("text=gathered"));
+}
+
+#[test]
+fn a_call_that_panics_the_kernel_is_rescued() {
+    let vm = boot(&[NO_TIMER], &["--hold", "--memory", "256M"]);
+    let script = "auditctl -a always,exit -F arch=b64 -S read -F a2=0x10000000
+        echo 1 >/proc/sys/vm/overcommit_memory; echo 2 >/proc/sys/vm/panic_on_oom
+        dd if=/dev/zero of=/dev/null bs=256M count=1";
+    vm.start(script);
+    vm.wait_until_held();
+    wait_until("the panic was on the console", || {
+        vm.console().contains("Kernel panic")
+    });
+    let log = rescue(&vm);
+    let fatal = lines_with(&log, &["a2=10000000 ", "comm=\"dd\""]);
+    assert!(fatal.len() == 1 && fatal[0].contains("entry_syscall=0 "));
+}
+
+#[test]
+fn the_last_batch_is_rescued_after_a_reboot_or_a_power_off() {
+    for command in ["reboot", "poweroff"] {
+        let vm = boot(&["log.mode=batched", NO_TIMER], &["--hold"]);
+        let rule = "auditctl -a always,exit -F arch=b64 -S mkdir,reboot";
+        vm.start(&format!("{rule} && mkdir /last-words && {command} -f"));
+        vm.wait_until_held();
+        let log = rescue(&vm);
+        assert_eq!(lines_with(&log, &["type=PATH", "/last-words"]).len(), 1);
+        assert!(log.contains("entry_syscall=169 "));
+    }
+}
+
+#[test]
+fn linux_cannot_make_the_host_discard_the_store() {
+    const SHARE_PAGE: u64 = 2 << 52 | 0x14;
+    let vm = boot(&["log.size=1M"], &["--hold"]);
+    vm.sh(&format!("{AUDIT_EXECVE} && /bin/true kept && auditctl -D"))
+        .success();
+    let before = vm.veilctl(["log", "fetch"]).success();
+    let hostile = Hostile::load(&vm);
+    let memory = hostile.service_memory();
+    let is_refusal = |reply: &str| u64::from_str_radix(reply, 16).unwrap() >> 32 != 0;
+
+    let pages = memory.clone().step_by(0x1000);
+    let ask = |page| {
+        format!(
+            "echo msr {:x} >/proc/hostile; read it </proc/hostile; echo $it\n",
+            page | SHARE_PAGE
+        )
+    };
+    let replies = vm.sh(&String::from_iter(pages.clone().map(ask))).success();
+    assert_eq!(
+        replies.lines().filter(|it| is_refusal(it)).count(),
+        pages.count()
+    );
+
+    // The host does grant this for a page that Linux has properly given up.
+    assert_eq!(hostile.ask("pvalidate", &[hostile.own])[0], 0);
+    assert!(!is_refusal(vm.sh(&ask(hostile.own)).success().trim()));
+
+    // A violation is the last thing that Linux can try.
+    vm.start(&format!("echo write {:x} 0 >/proc/hostile", memory.end - 8));
+    vm.wait_until_held();
+    assert!(before.contains("kept") && rescue(&vm).starts_with(&before));
+}

@@ -19,14 +19,14 @@ void subject_count(void)
 	this_cpu_inc(subject_counter);
 }
 
-DEFINE_STATIC_KEY_FALSE(subject_key);
-EXPORT_SYMBOL_GPL(subject_key);
 DEFINE_STATIC_CALL(subject_value, subject_one);
 EXPORT_STATIC_CALL_GPL(subject_value);
 DEFINE_STATIC_CALL_NULL(subject_hook, subject_count);
 EXPORT_STATIC_CALL_GPL(subject_hook);
 DEFINE_PER_CPU(int, subject_counter);
 EXPORT_PER_CPU_SYMBOL_GPL(subject_counter);
+DEFINE_STATIC_KEY_FALSE(subject_key);
+EXPORT_SYMBOL_GPL(subject_key);
 
 /* The calls return the mode, and an even one also turns the key and the hook on. */
 static int set_mode(const char *text, const struct kernel_param *parameter)

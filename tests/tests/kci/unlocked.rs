@@ -10,11 +10,26 @@ fn attest_debians_kernel(enabled: bool) -> Outcome {
     let image = ["--kernel", kernel, "--initrd", initrd, "--set", &setting];
 
     let (project, port) = (Project::new(), free_port().to_string());
-    let run = ["--port", &port, "--", "sh", "-c", "echo up; cat"];
+    // Nor can it relay the owner's channel.
+    let run = [
+        "--hold",
+        "--rescue-port",
+        &port,
+        "--",
+        "sh",
+        "-c",
+        "echo up; cat",
+    ];
     let vm = project.start(image.iter().chain(&run));
     vm.wait_for_output("up");
     let address = format!("127.0.0.1:{port}");
-    let attest = ["attest", "--connect", &address, "--trust-emulator"];
+    let attest = [
+        "attest",
+        "--rescue",
+        "--connect",
+        &address,
+        "--trust-emulator",
+    ];
     project.veilctl(attest.iter().chain(&image))
 }
 

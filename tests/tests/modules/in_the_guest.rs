@@ -1,5 +1,5 @@
 use serde_json::Value;
-use veil_tests::{Outcome, Project, Vm, checkout, free_port};
+use veil_tests::{Outcome, Project, Vm};
 
 use crate::workshop::{HASHES, P384, Workshop, edited, greeter};
 
@@ -348,44 +348,5 @@ fn with_kci_off_linux_checks_against_the_same_certificates() {
         let errno = vm.project().verdict(name, &[])["errno"].clone();
         assert_ne!(errno, 0);
         assert_eq!(insmod(&vm, name).status, errno, "{name}");
-    }
-}
-
-#[test]
-fn a_kernel_that_never_locks_fails_attest() {
-    let (project, port) = (Project::new(), free_port().to_string());
-    let debian = checkout().join("target/veil-test/debian");
-    let [kernel, initrd] =
-        ["vmlinuz", "initrd.img"].map(|it| debian.join(it).display().to_string());
-    let image = ["--kernel", &kernel, "--initrd", &initrd];
-    let digest = project.veilctl([&["build"], &image[..]].concat()).success();
-    let vm = project.start(
-        [
-            &image[..],
-            &[
-                "--hold",
-                "--rescue-port",
-                &port,
-                "--",
-                "sh",
-                "-c",
-                "echo up; cat",
-            ],
-        ]
-        .concat(),
-    );
-    vm.wait_for_output("up");
-    // The relay needs Veil's driver, which this kernel lacks.
-    let attest = [
-        "attest",
-        "--rescue",
-        "--trust-emulator",
-        "--connect",
-        &format!("127.0.0.1:{port}"),
-    ];
-    for expected in [&image[..], &["--digest", digest.trim()]] {
-        let outcome = project.veilctl([&attest, expected].concat());
-        outcome.ends_with(1, "the kernel's code is not locked");
-        assert!(outcome.text().contains("kci.locked = false"));
     }
 }

@@ -35,7 +35,7 @@ const MODULE_TREE: &str = "share/veil/linux";
 pub const ORIGIN: &str = "veil-origin.txt";
 
 const SERIES: &str = "6.12";
-const LINES_OF_A_CLEAN_BUILD: u64 = 1500;
+const LINES_OF_A_CLEAN_BUILD: u64 = 2000;
 
 pub fn tarball(project: &Project) -> Result<Tarball> {
     if let Some(path) = &project.sources.linux_source {

@@ -46,6 +46,11 @@ pub trait Service: Sized + Send + Sync + 'static {
 
     /// Hears each event that the host or a service announces. It must not announce one itself.
     fn observe(&self, _event: &Event<'_>) {}
+
+    /// A service that keeps events says here whether it has room for more.
+    fn can_observe(&self) -> bool {
+        true
+    }
 }
 
 /// Something that happened at VMPL1 and belongs in the owner's records.
@@ -95,6 +100,11 @@ pub trait Host: Sync {
 
     /// Tells every service of an event.
     fn announce(&self, event: &Event<'_>);
+
+    /// Whether an event would be kept now. Ask before an act that must not go unrecorded.
+    fn can_announce(&self) -> bool {
+        true
+    }
 
     /// Stops the VM when the service returns: Linux gets no answer, to this call or any later one.
     /// The owner's rescue channel goes on if the host holds the VM.

@@ -66,6 +66,10 @@ impl Host for Facilities {
         self.slots.iter().for_each(|slot| slot.observe(event));
     }
 
+    fn can_announce(&self) -> bool {
+        self.slots.iter().all(|slot| slot.can_observe())
+    }
+
     fn halt(&self, reason: Reason) {
         self.halt.call_once(|| reason);
     }

@@ -35,6 +35,7 @@ pub trait AnySlot: Sync {
     ) -> Result<(), Error>;
     fn status(&self, report: &mut dyn FnMut(&str, &dyn fmt::Display));
     fn observe(&self, event: &Event<'_>);
+    fn can_observe(&self) -> bool;
 }
 
 impl<S: Service> AnySlot for Slot<S> {
@@ -76,5 +77,9 @@ impl<S: Service> AnySlot for Slot<S> {
         if let Some(service) = self.0.get() {
             service.observe(event);
         }
+    }
+
+    fn can_observe(&self) -> bool {
+        self.0.get().is_none_or(S::can_observe)
     }
 }

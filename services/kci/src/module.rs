@@ -167,6 +167,10 @@ impl Module {
             link.write_text(&self.file[..self.length], &mut self.code, context)?;
             self.sites
                 .visit(|patch| link::set_site(patch, &mut self.code, context))?;
+            if !context.facilities.host.can_announce() {
+                let detail = "the protected log has no room for the verdict";
+                return Err(Refusal::new(Cause::NoRoom, detail).into());
+            }
             // Last, since a refusal wipes what was taken, and Linux needs this to back out.
             self.read_only.fill(offer, Contents::Kept)?;
 

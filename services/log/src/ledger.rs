@@ -83,6 +83,11 @@ impl Ledger {
         taken
     }
 
+    /// The margin is for what other vCPUs record before the asker does.
+    pub fn has_room_for_events(&self) -> bool {
+        self.store.size() - self.store.used() >= self.reserve / 4
+    }
+
     pub fn record(&mut self, event: &Event<'_>) {
         let fields = format_args!("veil=event source={} {}", event.source, event.fields);
         if !(self.write_gaps(0) && self.write_own(LOG_TYPE_EVENT, LOG_FLAG_EVENT, fields, 0)) {

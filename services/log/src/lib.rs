@@ -104,6 +104,10 @@ impl Service for Log {
     fn observe(&self, event: &Event<'_>) {
         self.ledger.lock().record(event);
     }
+
+    fn can_observe(&self) -> bool {
+        self.ledger.lock().has_room_for_events()
+    }
 }
 
 impl Log {

@@ -305,9 +305,12 @@ fn neither_linux_nor_readers_can_take_the_room_for_events() {
 fn events_that_find_no_room_are_counted() {
     let (log, mut reader) = (start("block"), Reader::new());
     fill(&log);
+    assert!(log.can_observe());
     (0..2000).for_each(|number| announce(&log, number));
     assert!(status(&log).unwritten.events > 0);
+    assert!(!log.can_observe());
     ask(&log, LOG_TRIM, reader.catch_up(&log).as_bytes()).unwrap();
+    assert!(log.can_observe());
     reader.catch_up(&log);
     let stored = reader.texts(LOG_TYPE_EVENT).count();
     assert_eq!(stored + reader.in_gaps("events"), 2000);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use veil_abi::call::MAX_PAYLOAD;
 use veil_abi::kci::*;
@@ -37,6 +38,7 @@ pub const FILLER: u8 = 0x90;
 struct Machine {
     memory: Memory,
     events: Mutex<Vec<String>>,
+    log_is_full: AtomicBool,
 }
 
 struct Boot<'a>(&'static Machine, &'a [(&'a str, &'a str)]);
@@ -78,6 +80,10 @@ impl Host for Machine {
 
     fn announce(&self, event: &Event<'_>) {
         self.events.lock().unwrap().push(event.fields.to_string());
+    }
+
+    fn can_announce(&self) -> bool {
+        !self.log_is_full.load(Ordering::Relaxed)
     }
 
     fn halt(&self, _: Reason) {
@@ -245,6 +251,10 @@ impl Linux {
                 .owner_call(Role::Reader, KCI_MODULES, number.as_bytes(), reply)
         });
         String::from_utf8(list.unwrap()).unwrap()
+    }
+
+    pub fn set_log_full(&self, full: bool) {
+        self.machine.log_is_full.store(full, Ordering::Relaxed);
     }
 
     pub fn last_event(&self) -> String {

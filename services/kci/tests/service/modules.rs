@@ -225,6 +225,20 @@ fn a_module_of_64_mib_goes_in_and_out_in_steps_despite_contention() {
 }
 
 #[test]
+fn no_module_runs_without_its_verdict_in_the_log() {
+    let linux = locked();
+    let held = linux.memory.frames().held();
+    linux.set_log_full(true);
+    let module = Load::check(&linux, &Elf::sample(), FIRST, &[]);
+    assert_refused(module.link(&linux), ENOMEM, "protected log");
+    assert_eq!(linux.memory.frames().held(), held);
+
+    linux.set_log_full(false);
+    load(&linux, &Elf::sample(), FIRST);
+    assert!(linux.last_event().contains("verdict=approved"));
+}
+
+#[test]
 fn a_refused_file_comes_back_whatever_its_size() {
     let linux = locked();
     let held = linux.memory.frames().held();

@@ -45,6 +45,7 @@ fn a_closed_guest_ignores_the_command_that_an_open_one_runs() {
     let inspect = "guest.run=\
         until grep veil.agent /sys/class/virtio-ports/*/name; do sleep 0.1; done; sleep 2
         echo waiting: $(dd if=$(echo /dev/vport*) bs=4k count=1 | strings)
+        modprobe 9pnet_virtio
         echo offered: $(cat /sys/bus/virtio/devices/*/mount_tag) /dev/vd?
         echo mounted: $(grep -c -e 9p -e /dev/vd /proc/mounts)
         echo reading the console: $(ls -l /proc/[0-9]*/fd/0 | grep -c -e console -e tty)

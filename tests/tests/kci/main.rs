@@ -1,5 +1,6 @@
 //! Kernel code integrity, in a VM. What becomes of a bad module file is in the tests of modules.
 
+mod early;
 mod guards;
 mod loading;
 mod patching;

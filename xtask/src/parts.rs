@@ -59,11 +59,11 @@ impl Part {
         let cached = |kind| cache::has_results(project, kind);
         let installed = |path| project.installed(path).exists();
         let (minutes, built) = match self {
-            Self::Firmware => (2, installed("share/veil/firmware")),
-            Self::Tools => (3, installed("bin/veilctl")),
+            Self::Firmware => (4, installed("share/veil/firmware")),
+            Self::Tools => (5, installed("bin/veilctl")),
             Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
-            Self::Emulator => (10, cached("qemu")),
-            Self::Linux => (14, cached("linux")),
+            Self::Emulator => (12, cached("qemu")),
+            Self::Linux => (24, cached("linux")),
             Self::Image | Self::Fixtures => (0, true),
         };
         if built { 0 } else { minutes }

@@ -57,6 +57,7 @@ pub const POLLER_ASLEEP: u8 = 2;
 pub const SERVICE_HOST: u32 = 0;
 pub const SERVICE_LOG: u32 = 1;
 pub const SERVICE_KCI: u32 = 2;
+pub const SERVICE_ENC: u32 = 3;
 /// Services that are not part of Veil take numbers from here.
 pub const SERVICE_FIRST_CUSTOM: u32 = 0x100;
 

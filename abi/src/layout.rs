@@ -16,6 +16,7 @@ pub const FIRMWARE: Range<u64> = 0xff00_0000..0xffa0_0000;
 
 /// Room for each program, which is linked at the start of its range and entered there.
 pub const MONITOR: Range<u64> = 0xff00_0000..0xff10_0000;
+pub const GATE: Range<u64> = 0xff11_0000..0xff12_0000;
 pub const SERVICES: Range<u64> = 0xff20_0000..0xff60_0000;
 pub const LOADER: Range<u64> = 0xff60_0000..0xff70_0000;
 

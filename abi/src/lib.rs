@@ -8,6 +8,7 @@ pub mod call;
 pub mod channel;
 pub mod config;
 pub mod device;
+pub mod enc;
 pub mod kci;
 pub mod layout;
 pub mod log;

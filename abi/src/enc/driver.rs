@@ -1,0 +1,75 @@
+//! How any process creates and runs an enclave. Each open file of [`PATH`](crate::device::PATH) can
+//! hold one, which ends when that file is released.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+const fn ioctl<T>(number: u32) -> u32 {
+    3 << 30 | (size_of::<T>() as u32) << 16 | 0xb9 << 8 | number
+}
+
+/// Its argument is the `FLAG_` bits themselves. Fails with `ENODEV` if the enc service is off.
+pub const IOCTL_ENC_CREATE: u32 = 0xb9 << 8 | 0x10;
+pub const IOCTL_ENC_ADD: u32 = ioctl::<EncAdd>(0x11);
+/// Fails with `EKEYREJECTED` if the signature does not verify.
+pub const IOCTL_ENC_START: u32 = ioctl::<EncStart>(0x12);
+/// Runs a thread until it needs its process. Fails with `EINTR` for a signal, and with `EBUSY` for a
+/// thread that is running or is not this enclave's. An enclave belongs to the address space that
+/// first runs it; others get `EPERM`.
+pub const IOCTL_ENC_RUN: u32 = ioctl::<EncRun>(0x13);
+/// Relays a message of a vault's client. Fails with `EAGAIN` while there is no answer.
+pub const IOCTL_ENC_CLIENT: u32 = ioctl::<EncClient>(0x14);
+
+/// Ranges are added in rising order. How a range is divided among calls does not change the
+/// measurement, unless it is of zero pages.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EncAdd {
+    pub address: u64,
+    pub pages: u64,
+    pub protection: u64,
+    /// Where the process has the contents, with any alignment; or 0 for zero pages.
+    pub source: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EncStart {
+    pub entry: u64,
+    /// The first thread's stack for upcalls.
+    pub stack: u64,
+    pub stack_pages: u64,
+    /// Where the process has a [`Signature`](super::identity::Signature), or 0.
+    pub signature: u64,
+    /// Written by the kernel.
+    pub thread: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EncRun {
+    pub thread: u64,
+    /// Set this, from a signal handler too, to give the thread an upcall. The kernel reads it at the
+    /// start, and clears it if it passed it on. It is the only input that the kernel writes.
+    pub signal: u64,
+    /// The result of the thread's yield.
+    pub argument: u64,
+    /// Written by the kernel: `EXIT_YIELDED` with the thread's value, `EXIT_ENDED` with the reason,
+    /// or [`EXIT_FORKED`].
+    pub exit: u64,
+    pub value: u64,
+    pub file: u64,
+}
+
+/// The enclave has forked. `file` is a new close-on-exec descriptor for the copy, and `value` the
+/// copy's thread. The process now forks too, and its child runs that.
+pub const EXIT_FORKED: u64 = 0x100;
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EncClient {
+    pub message: u64,
+    pub message_size: u64,
+    pub answer: u64,
+    /// The room for the answer; the kernel writes its size here.
+    pub answer_size: u64,
+}

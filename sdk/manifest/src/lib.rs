@@ -1,0 +1,160 @@
+//! What `veil run` lets a program load, read and write.
+//!
+//! The owner writes TOML, which `source` compiles. The compiled form is what gets measured, and
+//! what the runtime reads. It does not depend on comments, spacing or the order of keys.
+
+#![cfg_attr(not(feature = "source"), no_std)]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod compiled;
+pub mod path;
+mod rules;
+#[cfg(feature = "source")]
+pub mod source;
+
+use alloc::vec::Vec;
+use core::fmt;
+use core::str::FromStr;
+
+pub use rules::{Access, MORE_ARGUMENTS, Place};
+use veil_abi::enc::inside::Name;
+use veil_abi::enc::{FLAG_CONFINED, FLAG_DEBUG, FLAG_UNPINNED, FLAG_VAULT};
+
+/// The SHA-256 of a file.
+pub type Hash = [u8; 32];
+
+/// All paths are absolute and [normal](path::normalize).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Manifest<'a> {
+    pub profile: Profile,
+    pub debug: bool,
+    /// If there is none, nothing is pinned: any program runs, with any inputs.
+    pub program: Option<&'a str>,
+    /// The working directory to start in.
+    pub directory: Option<&'a str>,
+    /// A pattern for each argument after the program's name.
+    pub arguments: Vec<&'a str>,
+    /// Patterns for the names of the variables that Linux may supply.
+    pub passed_variables: Vec<&'a str>,
+    pub set_variables: Vec<(&'a str, &'a str)>,
+    /// Files and whole directories that are Linux's to change.
+    pub readable: Vec<&'a str>,
+    pub writable: Vec<&'a str>,
+    /// In the order of their paths.
+    pub pinned: Vec<(&'a str, &'a Hash)>,
+    pub protected: Vec<Protected<'a>>,
+    pub max_threads: Option<u64>,
+    /// The most bytes of private, writable mappings in one process.
+    pub max_memory: Option<u64>,
+    /// The compiled `[confine]` section, or nothing.
+    pub confine: &'a [u8],
+    /// The compiled `[vault]` section, or nothing.
+    pub vault: &'a [u8],
+}
+
+impl Manifest<'_> {
+    /// The enclave's `FLAG_` bits.
+    pub fn flags(&self) -> u64 {
+        let of_profile = match self.profile {
+            Profile::Enclave => 0,
+            Profile::Confined => FLAG_CONFINED | FLAG_UNPINNED,
+            Profile::TwoWay => FLAG_CONFINED,
+            Profile::Vault => FLAG_VAULT,
+        };
+        let when = |condition, flag| if condition { flag } else { 0 };
+        of_profile | when(self.debug, FLAG_DEBUG) | when(!self.pins(), FLAG_UNPINNED)
+    }
+
+    /// Whether the runtime holds files, arguments and environment to this manifest.
+    pub fn pins(&self) -> bool {
+        self.program.is_some() && self.profile != Profile::Confined
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Profile {
+    /// The program is protected from Linux.
+    #[default]
+    Enclave,
+    /// Linux is protected from the program.
+    Confined,
+    /// Both.
+    TwoWay,
+    /// The program serves one client, and cannot reach Linux meanwhile.
+    Vault,
+}
+
+impl Profile {
+    const ALL: [Self; 4] = [Self::Enclave, Self::Confined, Self::TwoWay, Self::Vault];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Enclave => "enclave",
+            Self::Confined => "confined",
+            Self::TwoWay => "two-way",
+            Self::Vault => "vault",
+        }
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.name())
+    }
+}
+
+impl FromStr for Profile {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let found = Self::ALL.into_iter().find(|it| it.name() == name);
+        found.ok_or("the profiles are enclave, confined, two-way and vault")
+    }
+}
+
+/// A directory whose files are encrypted and authenticated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Protected<'a> {
+    pub path: &'a str,
+    /// Of its key and of its state in VMPL1. At most as long as a [`Name`].
+    pub name: &'a str,
+    pub key: KeySource,
+    /// It stays shut until the owner has given VMPL1 its state.
+    pub needs_state: bool,
+}
+
+impl Protected<'_> {
+    pub fn padded_name(&self) -> Name {
+        let mut name = Name::default();
+        name[..self.name.len()].copy_from_slice(self.name.as_bytes());
+        name
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "source", derive(serde::Deserialize))]
+#[cfg_attr(feature = "source", serde(rename_all = "kebab-case"))]
+#[repr(u8)]
+pub enum KeySource {
+    /// Derived from the chip, the VM's image and the enclave's measurement.
+    #[default]
+    Sealed,
+    /// Derived from the owner's root and the enclave's measurement.
+    Portable,
+    /// Derived from the owner's root and the manifest's signer and product.
+    Signer,
+    /// The secret of the directory's name.
+    Provisioned,
+}
+
+impl KeySource {
+    const ALL: [Self; 4] = [
+        Self::Sealed,
+        Self::Portable,
+        Self::Signer,
+        Self::Provisioned,
+    ];
+}

@@ -1,0 +1,135 @@
+//! What a manifest says of a path, an argument list and an environment.
+
+use alloc::vec::Vec;
+
+use crate::path::{beneath, names};
+use crate::{Hash, Manifest};
+
+/// As the last pattern, it stands for any further arguments.
+pub const MORE_ARGUMENTS: &str = "...";
+
+/// Devices that carry no input of Linux's choice, or none beyond the standard streams.
+const ALWAYS_WRITABLE: [&str; 8] = [
+    "/dev/null",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/fd",
+    "/dev/stdin",
+    "/dev/stdout",
+    "/dev/stderr",
+    "/dev/tty",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    None,
+    /// Its status alone, as of a directory on the way to an allowed path.
+    Pass,
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place<'a, 'p> {
+    Pinned(&'a Hash),
+    /// At this relative path in the protected directory with this index.
+    Protected(usize, &'p [u8]),
+    /// It is Linux's.
+    Plain(Access),
+}
+
+impl<'a> Manifest<'a> {
+    /// `path` is normal.
+    pub fn place<'p>(&self, path: &'p [u8]) -> Place<'a, 'p> {
+        if !self.pins() {
+            return Place::Plain(Access::Write);
+        }
+        if let Ok(index) = (self.pinned).binary_search_by_key(&path, |it| it.0.as_bytes()) {
+            return Place::Pinned(self.pinned[index].1);
+        }
+        for (index, directory) in self.protected.iter().enumerate() {
+            if let Some(rest) = beneath(path, directory.path.as_bytes()) {
+                return Place::Protected(index, rest);
+            }
+        }
+        let covers = |list: &[&str]| list.iter().any(|it| beneath(path, it.as_bytes()).is_some());
+        Place::Plain(if covers(&self.writable) || covers(&ALWAYS_WRITABLE) {
+            Access::Write
+        } else if covers(&self.readable) {
+            Access::Read
+        } else if self.directory.map(str::as_bytes) == Some(path)
+            || self.named_beneath(path).next().is_some()
+        {
+            Access::Pass
+        } else {
+            Access::None
+        })
+    }
+
+    /// The names in `directory` that lead to what the manifest names, in order, each with whether
+    /// it is a pinned file.
+    pub fn listing(&self, directory: &[u8]) -> Vec<(&'a [u8], bool)> {
+        let mut listing = Vec::from_iter(self.named_beneath(directory));
+        listing.sort_unstable();
+        listing.dedup_by_key(|entry| entry.0);
+        listing
+    }
+
+    fn named_beneath(&self, directory: &[u8]) -> impl Iterator<Item = (&'a [u8], bool)> {
+        let first = (self.pinned).partition_point(|it| it.0.as_bytes() < directory);
+        let pinned = self.pinned[first..].iter().map(|it| (it.0, true));
+        let pinned = pinned.take_while(|it| it.0.as_bytes().starts_with(directory));
+        let protected = self.protected.iter().map(|it| &it.path);
+        let others = protected.chain(&self.readable).chain(&self.writable);
+        let others = others.chain(&self.directory).map(|path| (*path, false));
+        pinned.chain(others).filter_map(|(path, is_pinned)| {
+            let mut rest = names(beneath(path.as_bytes(), directory)?);
+            Some((rest.next()?, is_pinned && rest.next().is_none()))
+        })
+    }
+
+    /// Gives the index of the first of `arguments` that is wrong, missing or one too many.
+    pub fn check_arguments(&self, arguments: &[impl AsRef<[u8]>]) -> Result<(), usize> {
+        let (patterns, allows_more) = match self.arguments.split_last() {
+            Some((&MORE_ARGUMENTS, patterns)) => (patterns, true),
+            _ => (&self.arguments[..], false),
+        };
+        let pairs = patterns.iter().zip(arguments);
+        let good = pairs.take_while(|(pattern, it)| matches(pattern, it.as_ref()));
+        let good = good.count();
+        let is_whole = good == patterns.len() && (allows_more || good == arguments.len());
+        is_whole.then_some(()).ok_or(good)
+    }
+
+    /// The program's environment, from the `NAME=VALUE` strings that Linux offers.
+    pub fn environment(&self, mut offered: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+        offered.retain(|variable| {
+            let name = variable.split(|&byte| byte == b'=').next();
+            let name = name.unwrap_or_default();
+            let is_passed = self.passed_variables.iter().any(|it| matches(it, name));
+            let is_set = self.set_variables.iter().any(|it| it.0.as_bytes() == name);
+            (is_passed || !self.pins()) && !is_set
+        });
+        let set = self.set_variables.iter();
+        offered.extend(set.map(|(name, value)| [name, "=", value].concat().into_bytes()));
+        offered
+    }
+}
+
+/// `*` stands for any text.
+fn matches(pattern: &str, text: &[u8]) -> bool {
+    let mut pieces = pattern.split('*').map(str::as_bytes);
+    let Some(mut rest) = pieces.next().and_then(|first| text.strip_prefix(first)) else {
+        return false;
+    };
+    let Some(last) = pieces.next_back() else {
+        return rest.is_empty();
+    };
+    for piece in pieces.filter(|piece| !piece.is_empty()) {
+        match rest.windows(piece.len()).position(|it| it == piece) {
+            Some(start) => rest = &rest[start + piece.len()..],
+            None => return false,
+        }
+    }
+    rest.ends_with(last)
+}

@@ -1,0 +1,249 @@
+//! The TOML form, and the way from it to an enclave's image.
+
+mod launch;
+pub mod values;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::num::NonZeroU16;
+use std::ops::Range;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::path::beneath;
+use crate::{KeySource, MORE_ARGUMENTS, Manifest, Profile, Protected};
+pub use launch::{Launch, signature_path};
+use values::{Absolute, ProfileName, Sha256, ShortName, Size, Text, Variable, Version};
+
+/// What is wrong with a manifest.
+#[derive(Debug)]
+pub struct Error {
+    /// Where in the text, if anywhere.
+    span: Option<Range<usize>>,
+    cause: String,
+}
+
+impl Error {
+    pub fn new(cause: impl fmt::Display) -> Self {
+        Self {
+            span: None,
+            cause: cause.to_string(),
+        }
+    }
+
+    pub fn at<T>(value: &Spanned<T>, cause: impl fmt::Display) -> Self {
+        Self {
+            span: Some(value.span()),
+            cause: cause.to_string(),
+        }
+    }
+
+    /// As `FILE:LINE: CAUSE`.
+    pub fn describe(&self, file: impl fmt::Display, text: &str) -> String {
+        let start = self.span.as_ref().map_or(0, |span| span.start);
+        let newlines = text.bytes().take(start).filter(|&byte| byte == b'\n');
+        format!("{file}:{}: {}", newlines.count() + 1, self.cause)
+    }
+}
+
+impl From<toml::de::Error> for Error {
+    fn from(error: toml::de::Error) -> Self {
+        Self {
+            span: error.span(),
+            cause: error.message().to_owned(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Source {
+    #[serde(rename = "version")]
+    _version: Version,
+    profile: Option<Spanned<ProfileName>>,
+    #[serde(default)]
+    debug: bool,
+    program: Option<Spanned<Absolute>>,
+    directory: Option<Absolute>,
+    arguments: Option<Spanned<Vec<Text>>>,
+    #[serde(default)]
+    environment: Environment,
+    paths: Option<Spanned<Paths>>,
+    #[serde(default)]
+    pinned: BTreeMap<Spanned<Text>, Sha256>,
+    #[serde(default)]
+    protected: Vec<Directory>,
+    #[serde(default)]
+    limits: Limits,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Environment {
+    pass: Option<Spanned<BTreeSet<Variable>>>,
+    set: BTreeMap<Variable, Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Paths {
+    read: BTreeSet<Absolute>,
+    write: BTreeSet<Absolute>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+struct Directory {
+    path: Spanned<Absolute>,
+    name: Spanned<ShortName>,
+    #[serde(default)]
+    key: KeySource,
+    #[serde(default)]
+    needs_state: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Limits {
+    threads: Option<NonZeroU16>,
+    memory: Option<Size>,
+}
+
+/// Gives the measured form of `text`. `profile` is the command line's, which the text must not
+/// contradict.
+pub fn compile(text: &str, profile: Option<Profile>) -> Result<Vec<u8>, Error> {
+    /// Another version may have other keys, so it is named before they are.
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: Option<Version>,
+    }
+    if toml::from_str::<Versioned>(text)?.version.is_none() {
+        return Err(Error::new("a manifest starts with `version = 1`"));
+    }
+    toml::from_str::<Source>(text)?.compile(profile)
+}
+
+impl Source {
+    fn compile(&self, asked: Option<Profile>) -> Result<Vec<u8>, Error> {
+        let profile = self.profile(asked)?;
+        let pinned = self.pinned()?;
+        let paths = self.paths.as_ref().map(Spanned::get_ref);
+        let passed = self.environment.pass.iter().flat_map(Spanned::get_ref);
+        let set = self.environment.set.iter();
+        let manifest = Manifest {
+            profile,
+            debug: self.debug,
+            program: self.program.as_ref().map(|it| &*it.get_ref().0),
+            directory: self.directory.as_ref().map(|it| &*it.0),
+            arguments: self.arguments()?,
+            passed_variables: passed.map(|it| &*it.0).collect(),
+            set_variables: set.map(|(name, value)| (&*name.0, &*value.0)).collect(),
+            readable: Vec::from_iter(paths.iter().flat_map(|it| &it.read).map(|it| &*it.0)),
+            writable: Vec::from_iter(paths.iter().flat_map(|it| &it.write).map(|it| &*it.0)),
+            pinned: pinned.iter().map(|(path, it)| (&*path.0, &it.0)).collect(),
+            protected: self.protected()?,
+            max_threads: self.limits.threads.map(|it| it.get().into()),
+            max_memory: self.limits.memory.map(|it| it.0),
+            confine: &[],
+            vault: &[],
+        };
+        match &self.program {
+            _ if !manifest.pins() => self.check_that_nothing_is_pinned(profile)?,
+            Some(program) if !pinned.contains_key(program.get_ref()) => {
+                return Err(Error::at(program, "the program is not in [pinned]"));
+            }
+            _ => {}
+        }
+        Ok(manifest.to_bytes())
+    }
+
+    fn profile(&self, asked: Option<Profile>) -> Result<Profile, Error> {
+        let Some(written) = &self.profile else {
+            return Ok(asked.unwrap_or_default());
+        };
+        match (written.get_ref().0, asked) {
+            (profile, Some(asked)) if asked != profile => Err(Error::at(
+                written,
+                format!("the profile is {profile}, but --profile says {asked}"),
+            )),
+            (profile, _) => Ok(profile),
+        }
+    }
+
+    fn arguments(&self) -> Result<Vec<&str>, Error> {
+        let Some(written) = &self.arguments else {
+            return Ok(Vec::new());
+        };
+        let patterns = Vec::from_iter(written.get_ref().iter().map(|it| &*it.0));
+        match patterns.split_last() {
+            Some((_, others)) if others.contains(&MORE_ARGUMENTS) => {
+                Err(Error::at(written, "\"...\" can only come last"))
+            }
+            _ => Ok(patterns),
+        }
+    }
+
+    fn pinned(&self) -> Result<BTreeMap<Absolute, &Sha256>, Error> {
+        let mut pinned = BTreeMap::new();
+        for (key, hash) in &self.pinned {
+            let path = Absolute::try_from(key.get_ref().0.clone());
+            let path = path.map_err(|cause| Error::at(key, cause))?;
+            let mut protected = self.protected.iter();
+            if protected.any(|it| it.holds(&path)) {
+                return Err(Error::at(key, "this file is in a protected directory"));
+            }
+            if pinned.insert(path, hash).is_some() {
+                return Err(Error::at(key, "this file is pinned twice"));
+            }
+        }
+        Ok(pinned)
+    }
+
+    fn protected(&self) -> Result<Vec<Protected<'_>>, Error> {
+        let mut protected = Vec::new();
+        for (index, it) in self.protected.iter().enumerate() {
+            for earlier in &self.protected[..index] {
+                if earlier.holds(it.path.get_ref()) || it.holds(earlier.path.get_ref()) {
+                    return Err(Error::at(&it.path, "two protected directories overlap"));
+                }
+                if earlier.name.get_ref() == it.name.get_ref() {
+                    return Err(Error::at(&it.name, "two directories have this name"));
+                }
+            }
+            protected.push(Protected {
+                path: &it.path.get_ref().0,
+                name: &it.name.get_ref().0,
+                key: it.key,
+                needs_state: it.needs_state,
+            });
+        }
+        protected.sort_by_key(|it| it.path);
+        Ok(protected)
+    }
+
+    /// A rule that would have no effect is a mistake.
+    fn check_that_nothing_is_pinned(&self, profile: Profile) -> Result<(), Error> {
+        let spans = [
+            self.arguments.as_ref().map(Spanned::span),
+            self.environment.pass.as_ref().map(Spanned::span),
+            self.paths.as_ref().map(Spanned::span),
+            self.pinned.keys().next().map(Spanned::span),
+            self.protected.first().map(|it| it.path.span()),
+        ];
+        let Some(span) = spans.into_iter().flatten().min_by_key(|span| span.start) else {
+            return Ok(());
+        };
+        let cause = match profile {
+            Profile::Confined => "the confined profile trusts Linux; two-way pins and protects",
+            _ => "this has no effect without `program`",
+        };
+        Err(Error::at(&Spanned::new(span, ()), cause))
+    }
+}
+
+impl Directory {
+    fn holds(&self, path: &Absolute) -> bool {
+        beneath(path.0.as_bytes(), self.path.get_ref().0.as_bytes()).is_some()
+    }
+}

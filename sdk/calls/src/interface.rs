@@ -58,8 +58,29 @@ pub trait Descriptors {
     /// Linux has made `descriptor`. Gives false if it is in use already, which is a lie, unless the
     /// origin is [`Origin::Replacing`].
     fn made(&self, descriptor: u32, origin: Origin) -> bool;
-    /// Comes *before* Linux closes these, since it may at once give them to another thread.
+    /// Comes *before* Linux closes these, since it may at once give them to another thread. Their
+    /// watches end too.
     fn closing(&self, first: u32, last: u32);
+    /// Every open descriptor is below this.
+    fn end(&self) -> u32;
+    /// Records or forgets what the epoll instance `poller` watches `descriptor` for, and gives the
+    /// old record.
+    fn watch(&self, descriptor: u32, poller: u32, watch: Option<Watch>) -> Option<Watch>;
+    fn watched(&self, descriptor: u32, poller: u32) -> Option<Watch>;
+}
+
+/// An entry of an epoll instance. Its data is often a pointer, so Linux neither sees nor supplies it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Watch {
+    pub events: u32,
+    pub data: u64,
+}
+
+impl Watch {
+    /// What Linux holds in place of the data.
+    pub const fn key(descriptor: u32, poller: u32) -> u64 {
+        (poller as u64) << 32 | descriptor as u64
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +145,10 @@ impl Lie {
     /// Its index in [`ALL`](Self::ALL); always below 32.
     pub const fn code(self) -> u8 {
         self as u8
+    }
+
+    pub(crate) fn unless(self, honest: bool) -> Result<(), Self> {
+        if honest { Ok(()) } else { Err(self) }
     }
 
     /// Completes "Linux returned ...".

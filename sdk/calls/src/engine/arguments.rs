@@ -1,0 +1,235 @@
+//! Copies each kind of argument out and back.
+
+use linux_raw_sys::errno::{EINTR, ERANGE};
+use linux_raw_sys::general::{__NR_semctl, PATH_MAX, SIGEV_THREAD};
+
+use super::frame::{FAULT, Frame, Outcome, Slot};
+use super::{Request, Staged, lists, polling, sockets};
+use crate::bytes::{u32_at, u64_at};
+use crate::table::commands::IPC_STAT;
+use crate::table::shapes::{NOTIFY_COOKIE, SEMID_DS, SIGEVENT, SIGSET, TIMESPEC};
+use crate::table::{Arg, Content, Direction, Extent, Shape};
+use crate::{Call, Lie};
+
+pub fn send(
+    frame: &mut Frame,
+    request: &Request,
+    staged: &mut Staged,
+    index: usize,
+) -> Outcome<()> {
+    let address = request.args[index];
+    let arg = |index: u8| request.args[usize::from(index)];
+    let slot = match request.form.args[index] {
+        Arg::Unused | Arg::Int | Arg::Uint | Arg::Flags | Arg::Long | Arg::Fd => return Ok(()),
+        // These are laid out with the argument to which they belong.
+        Arg::Data(_) | Arg::Length | Arg::OtherSet => return Ok(()),
+        Arg::Path | Arg::Text => lists::send_text(frame, address, PATH_MAX as usize),
+        Arg::TextList => lists::send_texts(frame, address)?,
+        Arg::In(shape) | Arg::InOut(shape) | Arg::Countdown(shape) => {
+            frame.send_shape(shape, address)
+        }
+        Arg::Mask => frame.send_shape(&SIGSET, address),
+        Arg::Out(shape) | Arg::OutIfFound(shape) => frame.expect_shape(shape, address),
+        // If a signal keeps the sleep from starting, all of it remains.
+        Arg::Remainder(of) if frame.is_writable(address, TIMESPEC.size) => {
+            frame.send_shape(&TIMESPEC, arg(of))
+        }
+        Arg::Remainder(_) => frame.bad(address),
+        Arg::Array(extent) => match extent.size(arg(extent.count)) {
+            Some(size) => frame.input(address, size),
+            None => frame.bad(address),
+        },
+        Arg::Filled(extent, _) => {
+            let count = &mut staged.call.args[usize::from(extent.count)];
+            expect_filled(frame, address, extent, count)
+        }
+        Arg::Address(length) => sockets::send_address(frame, address, arg(length)),
+        Arg::AddressOut(length) | Arg::OptionOut(length) => {
+            let (value, length_slot, stated) = sockets::expect_sized(frame, address, arg(length));
+            staged.set(length.into(), length_slot);
+            staged.stated = stated;
+            value
+        }
+        Arg::PollList(count) => polling::send_list(frame, address, arg(count) as usize),
+        Arg::Sets => {
+            polling::send_sets(frame, request, staged);
+            return Ok(());
+        }
+        Arg::MaskPair => match frame.read::<16>(address) {
+            Some(pair) => {
+                let mask = frame.send_shape(&SIGSET, u64_at(&pair, 0));
+                frame.put_words([mask.pointer, u64_at(&pair, 8)])
+            }
+            None => frame.bad(address),
+        },
+        Arg::Interest => polling::send_interest(frame, request, staged),
+        Arg::Notification => send_notification(frame, address),
+        Arg::Semaphores(direction) => {
+            let size = 2 * count_semaphores(frame, request.args[0])?;
+            match direction {
+                Direction::ToLinux => frame.input(address, size),
+                Direction::FromLinux if frame.is_writable(address, size) => {
+                    frame.output(address, size)
+                }
+                Direction::FromLinux => frame.bad(address),
+            }
+        }
+    };
+    staged.set(index, slot);
+    Ok(())
+}
+
+/// After a call that gave `value`. Gives the program's result.
+pub fn receive(frame: &mut Frame, request: &Request, staged: &Staged, value: u64) -> Outcome {
+    let mut result = value;
+    for (index, kind) in request.form.args.iter().enumerate() {
+        let (address, slot) = (request.args[index], staged.slots[index]);
+        match *kind {
+            Arg::Out(shape) | Arg::InOut(shape) => frame.receive_shape(shape, slot, address)?,
+            Arg::OutIfFound(shape) if value > 0 => frame.receive_shape(shape, slot, address)?,
+            Arg::Countdown(shape) => count_down(frame, shape, slot, address)?,
+            Arg::Filled(extent, content) => {
+                let offered = staged.call.args[usize::from(extent.count)];
+                if offered == 0 && matches!(content, Content::BytesOrSize | Content::Names) {
+                    continue;
+                }
+                Lie::CountTooLong.unless(value as i64 <= (offered as i64).max(0))?;
+                let size = extent.size(value).ok_or(Lie::CountTooLong)?;
+                result = receive_filled(frame, content, slot, address, size)?.unwrap_or(value);
+            }
+            Arg::AddressOut(length) | Arg::OptionOut(length) => {
+                let sized = sockets::Sized {
+                    address,
+                    slot,
+                    stated: staged.stated,
+                };
+                let (length, is_address) =
+                    (usize::from(length), matches!(kind, Arg::AddressOut(_)));
+                let (at, length) = (request.args[length], staged.slots[length]);
+                sockets::receive_sized(frame, sized, at, length, is_address)?;
+            }
+            Arg::PollList(_) => polling::receive_list(frame, slot, address, Some(value))?,
+            Arg::Sets => polling::receive_sets(frame, request, staged, value)?,
+            Arg::Interest => polling::settle_interest(frame, request, staged, true),
+            Arg::Semaphores(Direction::FromLinux) => frame.deliver(slot, address, slot.valid)?,
+            _ => {}
+        }
+    }
+    Ok(result)
+}
+
+pub fn receive_after_error(
+    frame: &mut Frame,
+    request: &Request,
+    staged: &Staged,
+    errno: u32,
+) -> Outcome<()> {
+    for (index, kind) in request.form.args.iter().enumerate() {
+        let (address, slot) = (request.args[index], staged.slots[index]);
+        match (*kind, errno) {
+            (Arg::Remainder(of), EINTR) if address != 0 => {
+                let left = time_left(frame, &TIMESPEC, slot, request.args[usize::from(of)])?;
+                frame.write(address, &left.ok_or(FAULT)?)?;
+            }
+            (Arg::Countdown(shape), EINTR) => {
+                count_down(frame, shape, slot, address)?;
+            }
+            (Arg::PollList(_), EINTR) => polling::receive_list(frame, slot, address, None)?,
+            (Arg::Interest, _) => polling::settle_interest(frame, request, staged, false),
+            // The length now says how much room is needed.
+            (Arg::Length, ERANGE) => frame.deliver(slot, address, slot.valid)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// A time that Linux left alone is the program's own, and need not be in its normal form.
+fn time_left(
+    frame: &mut Frame,
+    shape: &Shape,
+    slot: Slot,
+    given: u64,
+) -> Result<Option<[u8; 16]>, Lie> {
+    let left = (slot.valid != 0).then(|| frame.get(slot.offset));
+    match left {
+        Some(time) if left != frame.read(given) => (shape.check)(&time).map(|()| left),
+        _ => Ok(left),
+    }
+}
+
+fn count_down(frame: &mut Frame, shape: &Shape, slot: Slot, address: u64) -> Result<(), Lie> {
+    if let Some(left) = time_left(frame, shape, slot, address)? {
+        // Linux does not mind a limit in read-only memory.
+        frame.memory.write(address, &left);
+    }
+    Ok(())
+}
+
+/// Lowers `count` to what the window holds.
+fn expect_filled(frame: &mut Frame, address: u64, extent: Extent, count: &mut u64) -> Slot {
+    if (*count as i64) < 0 {
+        return frame.bad(address);
+    }
+    let fitting = frame.room().saturating_sub(extent.header.into()) / usize::from(extent.unit);
+    *count = (*count).min(fitting as u64);
+    match extent.size(*count) {
+        Some(size) => frame.output(address, size),
+        None => frame.bad(address),
+    }
+}
+
+/// Gives a count if the program's is not Linux's.
+fn receive_filled(
+    frame: &mut Frame,
+    content: Content,
+    slot: Slot,
+    address: u64,
+    size: usize,
+) -> Outcome<Option<u64>> {
+    // The last entry's padding may lie beyond what Linux could write.
+    if size > slot.valid + 7 * usize::from(content == Content::DirectoryEntries) {
+        return Err(FAULT);
+    }
+    match content {
+        Content::Bytes | Content::BytesOrSize => frame.deliver(slot, address, size)?,
+        Content::Names if size == 0 => {}
+        Content::Terminated | Content::Names => {
+            let last = size.checked_sub(1).ok_or(Lie::BadString)?;
+            Lie::BadString.unless(frame.get(slot.offset + last) == [0])?;
+            frame.deliver(slot, address, last)?;
+            frame.write(address + last as u64, &[0])?;
+        }
+        Content::DirectoryEntries => lists::receive_entries(frame, slot, address, size)?,
+        Content::EpollEvents => {
+            return polling::receive_events(frame, slot, address, size).map(Some);
+        }
+    }
+    Ok(None)
+}
+
+fn send_notification(frame: &mut Frame, address: u64) -> Slot {
+    let Some(mut event) = frame.read::<{ SIGEVENT.size }>(address) else {
+        return frame.bad(address);
+    };
+    (SIGEVENT.scrub)(&mut event);
+    if u32_at(&event, 12) == SIGEV_THREAD {
+        let cookie = frame.send_shape(&NOTIFY_COOKIE, u64_at(&event, 0));
+        event[..8].copy_from_slice(&cookie.pointer.to_le_bytes());
+    }
+    frame.put(&event)
+}
+
+/// Only Linux knows the size of a set, so a program must trust it with the array's length.
+fn count_semaphores(frame: &mut Frame, set: u64) -> Outcome<usize> {
+    const SEM_NSEMS: usize = 80;
+    const SEMMSL: u64 = 32000;
+    let status = frame.put(&[0; SEMID_DS.size]);
+    frame.ask(Call::new(
+        __NR_semctl,
+        &[set, 0, IPC_STAT.into(), status.pointer],
+    ))?;
+    let count = u64::from_le_bytes(frame.get(status.offset + SEM_NSEMS));
+    Lie::BadLength.unless(count <= SEMMSL)?;
+    Ok(count as usize)
+}

@@ -1,0 +1,91 @@
+//! Strings, lists of strings, and directory entries.
+
+use linux_raw_sys::errno::E2BIG;
+
+use super::frame::{FAULT, Frame, Outcome, PAGE, Slot, Stop, USER_END};
+use crate::Lie;
+use crate::bytes::u16_at;
+
+/// Copies a string and nothing after it. One that is `limit` long goes without its end, and Linux
+/// refuses it.
+pub fn send_text(frame: &mut Frame, address: u64, limit: usize) -> Slot {
+    if address == 0 || address >= USER_END {
+        return frame.bad(address);
+    }
+    let free = frame.remainder();
+    let mut size = 0;
+    let mut ended = false;
+    while !ended && size < limit {
+        let buffer = &mut [0; 128][..];
+        let got = frame.memory.read(address + size as u64, buffer);
+        let end = buffer[..got].iter().position(|&byte| byte == 0);
+        ended = end.is_some();
+        let piece = &buffer[..end.map_or(got, |end| end + 1).min(limit - size)];
+        if got == 0 {
+            return frame.bad(address);
+        }
+        if size + piece.len() <= free.valid {
+            frame.window.put(free.offset + size, piece);
+        }
+        size += piece.len();
+    }
+    frame.allocate(size).unwrap_or(frame.bad(address))
+}
+
+/// The arguments or the environment of `execve`.
+pub fn send_texts(frame: &mut Frame, address: u64) -> Outcome<Slot> {
+    const MAX_ARG_STRLEN: usize = 32 * PAGE;
+    const TOO_LONG: Stop = Stop::Error(E2BIG);
+    let entry = |frame: &Frame, index: usize| {
+        let at = address.saturating_add(8 * index as u64);
+        frame.read(at).map(u64::from_le_bytes)
+    };
+    let mut count = 0;
+    loop {
+        match entry(frame, count) {
+            None => return Ok(frame.bad(address)),
+            Some(0) => break,
+            Some(_) if 8 * count > frame.room() => return Err(TOO_LONG),
+            Some(_) => count += 1,
+        }
+    }
+    let list = frame.allocate(8 * (count + 1)).ok_or(TOO_LONG)?;
+    for index in 0..count {
+        let text = send_text(frame, entry(frame, index).unwrap_or(1), MAX_ARG_STRLEN);
+        frame
+            .window
+            .put(list.offset + 8 * index, &text.pointer.to_le_bytes());
+    }
+    frame.window.put(list.offset + 8 * count, &[0; 8]);
+    if frame.overflowed {
+        Err(TOO_LONG)
+    } else {
+        Ok(list)
+    }
+}
+
+/// Lets through only whole `struct linux_dirent64`, each with a name that is one part of a path.
+pub fn receive_entries(frame: &mut Frame, slot: Slot, address: u64, size: usize) -> Outcome<()> {
+    const HEADER: usize = 19;
+    /// FUSE's names are the longest, at 1,024 bytes.
+    const MAX_ENTRY: usize = (HEADER + 1025).next_multiple_of(8);
+    let broken_unless = |sound: bool| Lie::BadDirectoryEntry.unless(sound);
+    let mut entry = [0; MAX_ENTRY];
+    let mut done = 0;
+    while done < size {
+        broken_unless(size - done > HEADER)?;
+        let accessible = slot.valid.checked_sub(done + HEADER).ok_or(FAULT)?;
+        frame.window.get(slot.offset + done, &mut entry[..HEADER]);
+        let length = usize::from(u16_at(&entry, 16));
+        broken_unless(length > HEADER && length % 8 == 0 && length <= MAX_ENTRY.min(size - done))?;
+        let rest = &mut entry[HEADER..][..accessible.min(length - HEADER)];
+        frame.window.get(slot.offset + done + HEADER, rest);
+        let end = rest.iter().position(|&byte| byte == 0);
+        let name = &rest[..end.ok_or(Lie::BadDirectoryEntry)?];
+        broken_unless(!name.is_empty() && !name.contains(&b'/'))?;
+        let written = HEADER + name.len() + 1;
+        frame.write(address + done as u64, &entry[..written])?;
+        done += length;
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! Forwards a call as its row says: copies its arguments out, checks what comes back, and only then
+//! copies that in.
+
+mod arguments;
+mod frame;
+mod lists;
+mod polling;
+mod results;
+mod sockets;
+mod transfer;
+
+use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM, ENOSYS};
+use linux_raw_sys::general::{__NR_fcntl, F_GETFD};
+
+use self::frame::{Frame, Outcome, Slot, Stop};
+use crate::table::{self, Arg, Form, Layout, Returns};
+use crate::{Call, Descriptors, Lie, Memory, Window};
+
+/// Makes `call` through the window, and gives the program's result: a value, or a negated `errno`.
+/// A call that the table lacks gives `ENOSYS`.
+pub fn forward(
+    call: &Call,
+    memory: &dyn Memory,
+    window: &mut dyn Window,
+    descriptors: &dyn Descriptors,
+) -> Result<i64, Lie> {
+    match dispatch(&mut Frame::new(memory, window, descriptors), call) {
+        Ok(value) => Ok(value as i64),
+        Err(Stop::Error(errno)) => Ok(-i64::from(errno)),
+        Err(Stop::Lie(lie)) => Err(lie),
+    }
+}
+
+/// Whether a handler with `SA_RESTART` has `call` made again after `EINTR`.
+pub fn restarts(call: &Call) -> bool {
+    table::lookup(call.number).is_some_and(|row| row.form(&call.args).is_ok_and(|it| it.restarts))
+}
+
+fn dispatch(frame: &mut Frame, call: &Call) -> Outcome {
+    let row = table::lookup(call.number).ok_or(Stop::Error(ENOSYS))?;
+    let form = match row.form(&call.args) {
+        Ok(form) => form,
+        Err(refusal) => {
+            // A bad descriptor comes before a bad command.
+            if row.starts_with_descriptor() {
+                dispatch(
+                    frame,
+                    &Call::new(__NR_fcntl, &[call.args[0], F_GETFD.into()]),
+                )?;
+            }
+            return Err(Stop::Error(refusal));
+        }
+    };
+    let request = Request::new(call, form);
+    match form.transfer() {
+        Some(transfer) if transfer.layout == Layout::Messages => {
+            sockets::each_message(frame, &request, transfer.direction)
+        }
+        Some(transfer) => transfer::run(frame, &request, transfer),
+        None => loop {
+            if let Some(value) = exchange(frame, &request)? {
+                break Ok(value);
+            }
+        },
+    }
+}
+
+/// A call with no bits in it that Linux does not read.
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    number: u64,
+    args: [u64; 6],
+    form: &'a Form,
+}
+
+impl<'a> Request<'a> {
+    fn new(call: &Call, form: &'a Form) -> Self {
+        let mut args = [0; 6];
+        for ((arg, kind), value) in args.iter_mut().zip(form.args).zip(call.args) {
+            *arg = kind.significant(value);
+        }
+        Self {
+            number: call.number,
+            args,
+            form,
+        }
+    }
+}
+
+/// A request as Linux gets it.
+struct Staged {
+    call: Call,
+    slots: [Slot; 6],
+    /// The room that the program stated through a `Length`.
+    stated: u32,
+    /// What `epoll_ctl` must put back if it fails.
+    former_watch: Option<crate::Watch>,
+}
+
+impl Staged {
+    /// Lays out all but a transfer's data.
+    fn new(frame: &mut Frame, request: &Request) -> Outcome<Self> {
+        let mut staged = Self {
+            call: Call {
+                number: request.number,
+                args: request.args,
+            },
+            slots: [Slot::default(); 6],
+            stated: 0,
+            former_watch: None,
+        };
+        frame.clear();
+        // What takes as much room as there is comes last.
+        for greedy in [false, true] {
+            for (index, kind) in request.form.args.iter().enumerate() {
+                if matches!(kind, Arg::Filled(..)) == greedy {
+                    arguments::send(frame, request, &mut staged, index)?;
+                }
+            }
+        }
+        Ok(staged)
+    }
+
+    fn set(&mut self, index: usize, slot: Slot) {
+        self.slots[index] = slot;
+        self.call.args[index] = slot.pointer;
+    }
+
+    fn make(&self, frame: &mut Frame, request: &Request) -> Outcome {
+        let manner = request.form.manner(&request.args);
+        if let Returns::Anything = request.form.returns {
+            return Ok(frame.window.call(&self.call, manner) as u64);
+        }
+        match frame.call(&self.call, manner) {
+            Err(Stop::Error(EFAULT)) if frame.overflowed => Err(Stop::Error(ENOMEM)),
+            outcome => outcome,
+        }
+    }
+}
+
+/// Gives nothing if the call is to be made again.
+fn exchange(frame: &mut Frame, request: &Request) -> Outcome<Option<u64>> {
+    let mut staged = Staged::new(frame, request)?;
+    results::prepare(frame, request, &mut staged.call);
+    match staged.make(frame, request) {
+        Ok(value) => {
+            results::check(frame, request, value)?;
+            let kept = arguments::receive(frame, request, &staged, value)?;
+            // Only stale epoll events are dropped. A wait without a limit must not come back empty.
+            let again = kept == 0 && value != 0 && polling::waits_for_ever(request);
+            Ok((!again).then_some(kept))
+        }
+        Err(Stop::Error(errno)) => {
+            let possible = errno == EINTR || !matches!(request.form.returns, Returns::Id);
+            Lie::ImpossibleError.unless(possible)?;
+            arguments::receive_after_error(frame, request, &staged, errno)?;
+            Err(Stop::Error(errno))
+        }
+        Err(lie) => Err(lie),
+    }
+}

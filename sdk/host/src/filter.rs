@@ -1,0 +1,19 @@
+//! Where a policy against the enclave is enforced.
+
+use core::ops::Range;
+
+use spin::Once;
+use veil_calls::Call;
+use veil_window::Request;
+
+/// Sees all that the enclave asks for, in copies that the enclave cannot reach.
+pub trait Filter: Sync {
+    /// Gives the result of a forwarded call, which `make` carries out. The call's pointers should be
+    /// into `data`, which the enclave can change at any time.
+    fn call(&self, call: &Call, data: Range<u64>, make: &dyn Fn(&Call) -> i64) -> i64;
+
+    /// Judges any other request. A refusal is an `errno`.
+    fn permits(&self, request: &Request) -> Result<(), u32>;
+}
+
+pub static FILTER: Once<&'static dyn Filter> = Once::new();

@@ -1,0 +1,219 @@
+//! The thread that polls for calls, so that they need no switch.
+//!
+//! It exists only while it pays: a burst of calls starts it if there is a second processor, and it
+//! ends when none has come for a moment. Each time that it did not pay, it takes a longer burst.
+
+#![allow(unsafe_code, reason = "starts a thread")]
+
+use core::hint::spin_loop;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use linux_raw_sys::errno::{EFBIG, EIO, EPIPE};
+use linux_raw_sys::general::*;
+use linux_raw_sys::prctl::{PR_GET_NAME, PR_SET_NAME, PR_SET_VMA};
+use veil_calls::Call;
+use veil_window::{
+    Control, INTERRUPTIBLE, KICK_SIGNAL, NOT_FOR_WORKER, PROGRESS_AWAITED, PROGRESS_DONE,
+    PROGRESS_PENDING, Request, WORKER_ABSENT, WORKER_BUSY, WORKER_LATE, WORKER_POLLING,
+    WORKER_POSTED,
+};
+
+use crate::sys::{self, address, failure};
+use crate::{arena, calls, signals, threads};
+
+/// About a millisecond. Calls further apart than this are no burst.
+const IDLE_TICKS: u64 = 1 << 21;
+const SHORTEST_BURST: u32 = 64;
+const LONGEST_BURST: u32 = 1 << 14;
+/// A call for which a thread spun in vain costs about as much as this many calls save.
+const MISS_COST: i64 = 16;
+/// What it can have saved up, and so how soon it gives up when calls begin to miss.
+const MOST_CREDIT: i64 = 16 * MISS_COST;
+
+static ALLOWED: AtomicBool = AtomicBool::new(true);
+static BURST: AtomicU32 = AtomicU32::new(SHORTEST_BURST);
+static STARTING: AtomicBool = AtomicBool::new(false);
+static ID: AtomicU32 = AtomicU32::new(0);
+static STACK: AtomicU64 = AtomicU64::new(0);
+/// It no longer has the credentials of the program's threads.
+static STALE: AtomicBool = AtomicBool::new(false);
+/// The thread for which it makes a call has a signal.
+static ATTENTION: AtomicU32 = AtomicU32::new(0);
+
+pub fn forbid() {
+    ALLOWED.store(false, SeqCst);
+}
+
+/// In the child of a fork.
+pub fn forget() {
+    ID.store(0, SeqCst);
+    STARTING.store(false, SeqCst);
+    arena::common().worker.store(WORKER_ABSENT, SeqCst);
+}
+
+/// Linux keeps credentials and the like for each thread, and the worker has those of its starter.
+#[allow(non_upper_case_globals, reason = "Linux's names")]
+pub fn before(call: &Call) {
+    match call.number as u32 {
+        __NR_prctl if matches!(call.args[0] as u32, PR_SET_NAME | PR_GET_NAME | PR_SET_VMA) => {}
+        __NR_setuid
+        | __NR_setgid
+        | __NR_setreuid
+        | __NR_setregid
+        | __NR_setresuid
+        | __NR_setresgid
+        | __NR_setfsuid
+        | __NR_setfsgid
+        | __NR_setgroups
+        | __NR_capset
+        | __NR_prctl
+        | __NR_seccomp
+        | __NR_unshare
+        | __NR_setns
+        | __NR_landlock_restrict_self => {
+            if threads::count() > 1 {
+                forbid();
+            }
+            STALE.store(true, SeqCst);
+        }
+        _ => {}
+    }
+}
+
+/// One thread's run of calls that the worker could have made.
+#[derive(Default)]
+pub struct Streak {
+    length: u32,
+    last: u64,
+}
+
+impl Streak {
+    pub fn extend(&mut self) {
+        let now = sys::ticks();
+        let is_close = now.wrapping_sub(self.last) < IDLE_TICKS;
+        self.last = now;
+        self.length = if is_close { self.length + 1 } else { 0 };
+        if self.length >= BURST.load(Relaxed) {
+            self.length = 0;
+            if !STARTING.swap(true, SeqCst) {
+                start();
+                STARTING.store(false, SeqCst);
+            }
+        }
+    }
+}
+
+fn start() {
+    if ID.load(SeqCst) != 0 || !ALLOWED.load(SeqCst) || sys::processors() < 2 {
+        return;
+    }
+    if STACK.load(Relaxed) == 0 {
+        let stack @ 0.. = sys::new_stack() else {
+            return;
+        };
+        STACK.store(stack as u64, Relaxed);
+    }
+    STALE.store(false, SeqCst);
+    let mask = signals::block_all();
+    // SAFETY: the last worker has ended, and only one thread at a time gets here.
+    unsafe { sys::spawn(0, STACK.load(Relaxed), &ID, main) };
+    signals::set_mask(None, mask);
+}
+
+extern "C" fn main(_: usize) -> ! {
+    let state = &arena::common().worker;
+    let change = |from, to| state.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
+    let (mut credit, mut served) = (2 * MISS_COST, 0_u64);
+    let mut last = sys::ticks();
+    state.store(WORKER_POLLING, SeqCst);
+    loop {
+        let seen = state.load(SeqCst);
+        if let Some(slot) = seen.checked_sub(WORKER_POSTED) {
+            if threads::is_used(slot as usize) && change(seen, WORKER_BUSY) {
+                let was_in_time = serve(slot as usize);
+                credit = MOST_CREDIT.min(credit + if was_in_time { 1 } else { -MISS_COST });
+                served += u64::from(was_in_time);
+                last = sys::ticks();
+            }
+        } else if seen == WORKER_LATE && change(seen, WORKER_POLLING) {
+            credit -= MISS_COST;
+            last = sys::ticks();
+        }
+        let is_idle = sys::ticks().wrapping_sub(last) > IDLE_TICKS;
+        if is_idle || credit < 0 || is_stale() {
+            let posted = state.swap(WORKER_ABSENT, SeqCst).checked_sub(WORKER_POSTED);
+            if let Some(slot) = posted.filter(|slot| threads::is_used(*slot as usize)) {
+                answer(arena::control(slot as usize), NOT_FOR_WORKER);
+            }
+            break;
+        }
+        spin_loop();
+    }
+    let burst = if served < MOST_CREDIT as u64 {
+        LONGEST_BURST.min(2 * BURST.load(Relaxed))
+    } else {
+        SHORTEST_BURST
+    };
+    BURST.store(burst, Relaxed);
+    sys::exit_thread()
+}
+
+fn is_stale() -> bool {
+    STALE.load(SeqCst) || !ALLOWED.load(SeqCst)
+}
+
+/// Gives whether the thread was still spinning when its call was done.
+fn serve(slot: usize) -> bool {
+    let control = arena::control(slot);
+    ATTENTION.store(0, SeqCst);
+    let result = match Request::load(&control.posted) {
+        #[rustfmt::skip]
+        Some(Request::Call { flags, number, a, b, c, d, e, f }) if !is_stale() => {
+            let call = Call { number, args: [a, b, c, d, e, f] };
+            let attention = (flags & INTERRUPTIBLE != 0).then_some(&ATTENTION);
+            let result = calls::perform(slot, &call, attention);
+            if signals_its_thread(&call, result) { NOT_FOR_WORKER } else { result }
+        }
+        _ => NOT_FOR_WORKER,
+    };
+    arena::common().worker.store(WORKER_POLLING, SeqCst);
+    answer(control, result)
+}
+
+fn answer(control: &Control, result: i64) -> bool {
+    control.result.store(result as u64, SeqCst);
+    let is_awaited = control.progress.swap(PROGRESS_DONE, SeqCst) == PROGRESS_AWAITED;
+    if is_awaited {
+        sys::wake(&control.progress);
+    }
+    !is_awaited
+}
+
+/// Such a failure can be repeated. `EIO` is how a terminal answers where `SIGTTIN` is blocked.
+fn signals_its_thread(call: &Call, result: i64) -> bool {
+    let is_read = [__NR_read, __NR_readv].contains(&(call.number as u32));
+    [EPIPE, EFBIG].map(failure).contains(&result) || is_read && result == failure(EIO)
+}
+
+/// Sleeps until the worker has made this thread's call, and interrupts it for a signal.
+pub fn await_result(control: &Control, attention: Option<&AtomicU32>) -> i64 {
+    let progress = &control.progress;
+    let _ = progress.compare_exchange(PROGRESS_PENDING, PROGRESS_AWAITED, SeqCst, SeqCst);
+    let arguments = [
+        address(progress),
+        FUTEX_WAIT.into(),
+        PROGRESS_AWAITED.into(),
+    ];
+    while progress.load(SeqCst) == PROGRESS_AWAITED {
+        if attention.is_some_and(|attention| attention.load(SeqCst) != 0) {
+            ATTENTION.store(1, SeqCst);
+            sys::signal_thread(ID.load(SeqCst), KICK_SIGNAL);
+            sys::pause();
+        } else {
+            // SAFETY: Linux only reads.
+            unsafe { signals::call_unless(attention, &Call::new(__NR_futex, &arguments)) };
+        }
+    }
+    control.result.load(SeqCst) as i64
+}

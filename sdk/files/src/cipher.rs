@@ -1,0 +1,53 @@
+//! AES-256-GCM with random nonces, under a key for each data file and one for each index and its
+//! journal.
+
+use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
+use hkdf::Hkdf;
+use sha2::Sha256;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zeroize::Zeroizing;
+
+use crate::{Key, NodeId, Storage};
+
+/// Only one ciphertext opens with it, so holding a seal pins the contents.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Seal {
+    nonce: [u8; 12],
+    tag: [u8; 16],
+}
+
+pub struct Cipher(Aes256Gcm);
+
+impl Cipher {
+    pub fn of_index(key: &Key, salt: &[u8]) -> Self {
+        Self::derive(key, salt, b"veil/v1/files/index")
+    }
+
+    pub fn of_data(key: &Key, node: NodeId) -> Self {
+        Self::derive(key, &node.to_le_bytes(), b"veil/v1/files/data")
+    }
+
+    fn derive(key: &Key, salt: &[u8], label: &[u8]) -> Self {
+        let mut derived = Zeroizing::new(Key::default());
+        Hkdf::<Sha256>::new(Some(salt), key)
+            .expand(label, &mut *derived)
+            .expect("HKDF can give 32 bytes");
+        Self(Aes256Gcm::new((&*derived).into()))
+    }
+
+    pub fn seal(&self, storage: &mut dyn Storage, context: &[u8], text: &mut [u8]) -> Seal {
+        let mut seal = Seal::new_zeroed();
+        storage.random(&mut seal.nonce);
+        let tag = (self.0).encrypt_inout_detached(&seal.nonce.into(), context, text.into());
+        seal.tag = tag.expect("far below the cipher's limit").into();
+        seal
+    }
+
+    #[must_use]
+    pub fn open(&self, seal: &Seal, context: &[u8], text: &mut [u8]) -> bool {
+        (self.0)
+            .decrypt_inout_detached(&seal.nonce.into(), context, text.into(), &seal.tag.into())
+            .is_ok()
+    }
+}

@@ -1,0 +1,76 @@
+//! A protected directory: a tree of files that Linux stores, and can neither read nor change.
+//!
+//! Each change is first a record in a hash-chained *journal*. The head of that chain is the
+//! directory's [`State`], which a trusted party keeps, so all processes see one history and none
+//! sees it go back. A *checkpoint* moves the journal's contents into one data file for each file,
+//! and an *index* of all names and of the tags that authenticate those files. It overwrites nothing
+//! that the previous index needs, so after any crash the directory is as it was after some change,
+//! and no earlier one than the last [`Volume::sync`].
+//!
+//! With no storage, the same tree is a file system in memory.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod blocks;
+mod change;
+mod cipher;
+mod content;
+mod disk;
+mod index;
+mod state;
+mod storage;
+mod tree;
+mod volume;
+
+use core::fmt;
+
+pub use change::Change;
+pub use state::{State, StateBytes};
+pub use storage::{Errno, Part, Storage};
+pub use tree::{Entry, NodeId, Status};
+pub use volume::{MAX_WRITE, Volume};
+
+pub type Key = [u8; 32];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// As any file system would give, or as the storage gave.
+    Errno(Errno),
+    /// This part is not what was written.
+    Damaged(Part),
+    /// What is stored does not descend from the trusted state.
+    RolledBack,
+    /// There is no trusted state, and the directory must have one.
+    NeedsState,
+    UnknownVersion(u32),
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::Errno(errno)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Errno(errno) => write!(out, "error {errno}"),
+            Self::Damaged(Part::Index) => {
+                out.write_str("the stored index was changed or removed, or the key is another")
+            }
+            Self::Damaged(part) => write!(out, "its stored form, {part}, was changed or cut"),
+            Self::RolledBack => out.write_str(
+                "the directory was rolled back or replaced, or its journal was changed or cut",
+            ),
+            Self::NeedsState => out.write_str("the owner has not restored the directory's state"),
+            Self::UnknownVersion(version) => {
+                write!(out, "it is stored in format {version}, by another release")
+            }
+        }
+    }
+}
+
+impl core::error::Error for Error {}

@@ -1,0 +1,58 @@
+//! What a volume needs of the world.
+
+use core::fmt;
+
+use crate::{NodeId, StateBytes};
+
+/// A positive `errno`.
+pub type Errno = u32;
+
+/// A file in the folder that Linux sees. It displays as its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Index,
+    NewIndex,
+    Journal,
+    Data(NodeId),
+    /// Always empty. Whoever has a file open holds this open in its place, and takes locks on it.
+    Handle(NodeId),
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Index => out.write_str("veil.index"),
+            Self::NewIndex => out.write_str("veil.index.new"),
+            Self::Journal => out.write_str("veil.journal"),
+            Self::Data(node) => write!(out, "{node}.data"),
+            Self::Handle(node) => write!(out, "{node}.handle"),
+        }
+    }
+}
+
+/// The last three methods are trusted. If the others lie, the result is an error, never wrong data.
+pub trait Storage {
+    /// Gives fewer bytes only at the end. A missing part is empty.
+    fn read(&mut self, part: Part, offset: u64, into: &mut [u8]) -> Result<usize, Errno>;
+    /// Creates the part if need be, as does `resize`.
+    fn write(&mut self, part: Part, offset: u64, from: &[u8]) -> Result<(), Errno>;
+    fn resize(&mut self, part: Part, size: u64) -> Result<(), Errno>;
+    /// Succeeds for a missing part.
+    fn remove(&mut self, part: Part) -> Result<(), Errno>;
+    /// Renames [`Part::NewIndex`] to [`Part::Index`].
+    fn replace_index(&mut self) -> Result<(), Errno>;
+    /// Makes a part's contents durable.
+    fn sync(&mut self, part: Part) -> Result<(), Errno>;
+    /// Makes the parts' names durable.
+    fn sync_folder(&mut self) -> Result<(), Errno>;
+    /// Waits until no other process has the lock.
+    fn lock(&mut self) -> Result<(), Errno>;
+    fn unlock(&mut self);
+    /// Whether any process holds the node's [`Part::Handle`].
+    fn is_open(&mut self, node: NodeId) -> bool;
+
+    fn state(&mut self) -> Result<StateBytes, Errno>;
+    /// Fails unless the state is `old`.
+    fn swap_state(&mut self, old: &StateBytes, new: &StateBytes) -> Result<(), Errno>;
+    fn random(&mut self, into: &mut [u8]);
+}

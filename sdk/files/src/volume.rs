@@ -1,0 +1,173 @@
+//! One process's view of a directory. Each method sees all that any process has changed before.
+
+use alloc::vec::Vec;
+
+use crate::change::Record;
+use crate::content::{BLOCK_SIZE, pieces};
+use crate::disk::Disk;
+use crate::tree::Tree;
+use crate::{Change, Entry, Error, Key, NodeId, Status, Storage};
+
+/// The most bytes that one change writes.
+pub const MAX_WRITE: usize = 256 << 10;
+
+pub struct Volume {
+    tree: Tree,
+    disk: Option<Disk>,
+}
+
+impl Volume {
+    /// Nothing is read until it is needed, and an empty folder is an empty directory. With
+    /// `needs_state`, everything fails while the trusted state is zeros.
+    pub fn stored(key: &Key, needs_state: bool) -> Self {
+        Self {
+            tree: Tree::new(),
+            disk: Some(Disk::new(key, needs_state)),
+        }
+    }
+
+    /// It never uses the storage that its methods are given.
+    pub fn in_memory() -> Self {
+        Self {
+            tree: Tree::new(),
+            disk: None,
+        }
+    }
+
+    /// The empty path is the directory itself.
+    pub fn find(&mut self, storage: &mut dyn Storage, path: &[u8]) -> Result<Status, Error> {
+        self.refresh(storage)?;
+        Ok(self.tree.find(path)?)
+    }
+
+    pub fn status(&mut self, storage: &mut dyn Storage, node: NodeId) -> Result<Status, Error> {
+        self.refresh(storage)?;
+        Ok(self.tree.status(node)?)
+    }
+
+    /// In the order of their names.
+    pub fn list(&mut self, storage: &mut dyn Storage, node: NodeId) -> Result<Vec<Entry>, Error> {
+        self.refresh(storage)?;
+        Ok(self.tree.list(node)?)
+    }
+
+    /// Gives fewer bytes only at the file's end.
+    pub fn read(
+        &mut self,
+        storage: &mut dyn Storage,
+        node: NodeId,
+        offset: u64,
+        into: &mut [u8],
+    ) -> Result<usize, Error> {
+        self.refresh(storage)?;
+        match self.read_as_known(storage, node, offset, into) {
+            // Another process's checkpoint may have reused the blocks meanwhile.
+            Err(Error::Damaged(_)) => self.locked(storage, |volume, storage| {
+                volume.read_as_known(storage, node, offset, into)
+            }),
+            result => result,
+        }
+    }
+
+    fn read_as_known(
+        &mut self,
+        storage: &mut dyn Storage,
+        node: NodeId,
+        offset: u64,
+        into: &mut [u8],
+    ) -> Result<usize, Error> {
+        let rest = self.tree.size(node)?.saturating_sub(offset);
+        let count = rest.min(into.len() as u64) as usize;
+        let content = &self.tree.nodes[&node].content;
+        let disk = self.disk.as_mut().filter(|_| offset < content.stored_size);
+        let mut stored = disk.map(|disk| disk.data_file(node, storage));
+        let mut done = 0;
+        for (number, range) in pieces(offset, count) {
+            let mut block = [0; BLOCK_SIZE];
+            if let Some(stored) = &mut stored {
+                stored.read(content, number, &mut block)?;
+            }
+            if let Some(patch) = content.patches.get(&number) {
+                patch.lay_over(&mut block);
+            }
+            into[done..][..range.len()].copy_from_slice(&block[range.clone()]);
+            done += range.len();
+        }
+        Ok(count)
+    }
+
+    /// Happens wholly or not at all. `time` is in nanoseconds since 1970. Gives the new status of
+    /// the file that was changed, made, moved or removed.
+    pub fn change(
+        &mut self,
+        storage: &mut dyn Storage,
+        change: Change,
+        time: i64,
+    ) -> Result<Status, Error> {
+        self.locked(storage, |Self { tree, disk }, storage| {
+            if let Some(disk) = disk
+                && disk.is_checkpoint_due(tree)
+                && let Err(error) = disk.checkpoint(tree, storage)
+            {
+                // It must stay possible to remove a damaged file, or to make room.
+                if matches!(change, Change::Write(..) | Change::Append(..)) {
+                    return Err(error);
+                }
+                disk.catch_up(tree, storage)?;
+            }
+            let plan = tree.plan(change)?;
+            if let Some(disk) = disk {
+                disk.commit(tree, &Record::Change(change, time), storage)?;
+            }
+            let node = tree.apply(plan, time);
+            Ok(tree.status(node)?)
+        })
+    }
+
+    /// Makes every change so far outlast a loss of power.
+    pub fn sync(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        self.locked(storage, |volume, storage| match &volume.disk {
+            Some(disk) => disk.sync(storage),
+            None => Ok(()),
+        })
+    }
+
+    /// Empties the journal, and frees the room of removed files.
+    pub fn checkpoint(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        self.locked(storage, |Self { tree, disk }, storage| match disk {
+            Some(disk) if disk.has_records() => disk.checkpoint(tree, storage),
+            _ => Ok(()),
+        })
+    }
+
+    /// For a volume in memory: frees the removed files that are not open.
+    pub fn free_removed(&mut self, is_open: impl Fn(NodeId) -> bool) {
+        if self.disk.is_none() {
+            (self.tree.nodes).retain(|&id, node| node.links > 0 || is_open(id));
+        }
+    }
+
+    fn refresh(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        match &self.disk {
+            Some(disk) if !disk.is_current(&storage.state()?) => {
+                self.locked(storage, |_, _| Ok(()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn locked<T>(
+        &mut self,
+        storage: &mut dyn Storage,
+        work: impl FnOnce(&mut Self, &mut dyn Storage) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Some(disk) = &mut self.disk else {
+            return work(self, storage);
+        };
+        storage.lock()?;
+        let result = disk.catch_up(&mut self.tree, storage);
+        let result = result.and_then(|()| work(self, storage));
+        storage.unlock();
+        result
+    }
+}

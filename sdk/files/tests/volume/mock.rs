@@ -1,0 +1,210 @@
+//! Storage in memory, whose process can be killed and whose machine can lose power.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fastrand::Rng;
+use veil_files::{Change, Errno, Error, Key, NodeId, Part, StateBytes, Storage, Volume};
+
+pub const KEY: Key = [7; 32];
+pub const FILE: u32 = 0o100644;
+pub const DIRECTORY: u32 = 0o40755;
+pub const KILLED: Errno = 1000;
+const SECTOR: usize = 512;
+
+/// Each path, with a file's bytes.
+pub type Contents = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+
+#[derive(Clone, Default)]
+struct File {
+    cached: Vec<u8>,
+    durable: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub struct Mock {
+    files: Vec<File>,
+    names: BTreeMap<Part, usize>,
+    durable_names: BTreeMap<Part, usize>,
+    pub state: StateBytes,
+    pub open: BTreeSet<NodeId>,
+    /// How many more calls that change something will succeed.
+    pub steps_left: usize,
+    random: Rng,
+}
+
+impl Mock {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            files: Vec::new(),
+            names: BTreeMap::new(),
+            durable_names: BTreeMap::new(),
+            state: [0; 64],
+            open: BTreeSet::new(),
+            steps_left: usize::MAX,
+            random: Rng::with_seed(seed),
+        }
+    }
+
+    pub fn parts(&self) -> Vec<Part> {
+        self.names.keys().copied().collect()
+    }
+
+    pub fn bytes(&mut self, part: Part) -> &mut Vec<u8> {
+        let index = *self.names.entry(part).or_insert_with(|| {
+            self.files.push(File::default());
+            self.files.len() - 1
+        });
+        &mut self.files[index].cached
+    }
+
+    /// The same folder in another boot, where VMPL1 has `state`.
+    pub fn rebooted(&self, seed: u64, state: StateBytes) -> Self {
+        Self {
+            state,
+            random: Rng::with_seed(seed),
+            ..self.clone()
+        }
+    }
+
+    /// Each name, length and sector that was not synced may or may not have reached the disk.
+    pub fn lose_power(&mut self) {
+        self.state = [0; 64];
+        for File { cached, durable } in &mut self.files {
+            if self.random.bool() {
+                durable.resize(cached.len(), 0);
+            }
+            for (old, new) in durable.chunks_mut(SECTOR).zip(cached.chunks(SECTOR)) {
+                if self.random.u8(..8) > 0 {
+                    let size = old.len().min(new.len());
+                    old[..size].copy_from_slice(&new[..size]);
+                }
+            }
+            cached.clone_from(durable);
+        }
+        let parts = self.names.keys().chain(self.durable_names.keys());
+        for part in BTreeSet::from_iter(parts.copied()) {
+            match self.names.get(&part) {
+                _ if self.random.bool() => None,
+                Some(&file) => self.durable_names.insert(part, file),
+                None => self.durable_names.remove(&part),
+            };
+        }
+        self.names.clone_from(&self.durable_names);
+    }
+
+    fn step(&mut self) -> Result<(), Errno> {
+        self.steps_left = self.steps_left.checked_sub(1).ok_or(KILLED)?;
+        Ok(())
+    }
+}
+
+impl Storage for Mock {
+    fn read(&mut self, part: Part, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
+        let bytes = self.names.get(&part).map(|&it| &self.files[it].cached);
+        let rest = bytes.and_then(|it| it.get(offset as usize..));
+        Ok(std::io::Read::read(&mut rest.unwrap_or_default(), into).unwrap())
+    }
+
+    fn write(&mut self, part: Part, offset: u64, from: &[u8]) -> Result<(), Errno> {
+        self.step()?;
+        let (bytes, start) = (self.bytes(part), offset as usize);
+        bytes.extend(vec![0; (start + from.len()).saturating_sub(bytes.len())]);
+        bytes[start..][..from.len()].copy_from_slice(from);
+        Ok(())
+    }
+
+    fn resize(&mut self, part: Part, size: u64) -> Result<(), Errno> {
+        self.step()?;
+        self.bytes(part).truncate(size as usize);
+        Ok(())
+    }
+
+    fn remove(&mut self, part: Part) -> Result<(), Errno> {
+        self.step()?;
+        self.names.remove(&part);
+        Ok(())
+    }
+
+    fn replace_index(&mut self) -> Result<(), Errno> {
+        self.step()?;
+        let file = self.names.remove(&Part::NewIndex).unwrap();
+        self.names.insert(Part::Index, file);
+        Ok(())
+    }
+
+    fn sync(&mut self, part: Part) -> Result<(), Errno> {
+        self.step()?;
+        let File { cached, durable } = &mut self.files[self.names[&part]];
+        durable.clone_from(cached);
+        Ok(())
+    }
+
+    fn sync_folder(&mut self) -> Result<(), Errno> {
+        self.step()?;
+        self.durable_names.clone_from(&self.names);
+        Ok(())
+    }
+
+    fn lock(&mut self) -> Result<(), Errno> {
+        Ok(())
+    }
+
+    fn unlock(&mut self) {}
+
+    fn is_open(&mut self, node: NodeId) -> bool {
+        self.open.contains(&node)
+    }
+
+    fn state(&mut self) -> Result<StateBytes, Errno> {
+        Ok(self.state)
+    }
+
+    fn swap_state(&mut self, old: &StateBytes, new: &StateBytes) -> Result<(), Errno> {
+        self.step()?;
+        assert_eq!(self.state, *old);
+        self.state = *new;
+        Ok(())
+    }
+
+    fn random(&mut self, into: &mut [u8]) {
+        self.random.fill(into);
+    }
+}
+
+pub fn process() -> Volume {
+    Volume::stored(&KEY, false)
+}
+
+/// Has a new process write a file, and leaves that in the journal.
+pub fn put(mock: &mut Mock, path: &str, data: &[u8]) -> NodeId {
+    let mut volume = process();
+    let _ = volume.change(mock, Change::Create(path.as_bytes(), FILE), 0);
+    let node = volume.find(mock, path.as_bytes()).unwrap().node;
+    let write = Change::Write(node, 0, data);
+    volume.change(mock, write, 0).unwrap();
+    node
+}
+
+pub fn contents(volume: &mut Volume, mock: &mut Mock) -> Result<Contents, Error> {
+    let mut contents = Contents::new();
+    let mut pending = vec![(Vec::new(), volume.find(mock, b"")?.node)];
+    while let Some((prefix, directory)) = pending.pop() {
+        for (name, status) in volume.list(mock, directory)? {
+            let path = [&prefix[..], &name].concat();
+            if status.is_directory() {
+                pending.push(([&path[..], b"/"].concat(), status.node));
+                contents.insert(path, None);
+            } else {
+                let mut bytes = vec![0xee; status.size as usize];
+                assert_eq!(volume.read(mock, status.node, 0, &mut bytes)?, bytes.len());
+                contents.insert(path, Some(bytes));
+            }
+        }
+    }
+    Ok(contents)
+}
+
+/// As a new process sees them.
+pub fn reopen(mock: &mut Mock) -> Result<Contents, Error> {
+    contents(&mut process(), mock)
+}

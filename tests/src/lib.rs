@@ -3,6 +3,7 @@
 //! [`Project::run`] boots a VM for one command, and a [`Vm`] stays up for many. Every VM has a time
 //! limit and dies with its test, and at most two tests use VMs at once.
 
+mod enclave;
 mod hostile;
 mod outcome;
 mod project;
@@ -17,6 +18,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use enclave::{native_cc, veil_cc};
 pub use hostile::Hostile;
 pub use outcome::{Outcome, Running};
 pub use project::{Project, Stats};

@@ -27,6 +27,29 @@ pub fn source_package(project: &Project, suite: &str, package: &str) -> Result<P
     })
 }
 
+/// The release whose source packages go into the SDK and its tests.
+pub const SUITE: &str = "bookworm";
+
+/// A downloaded source package of [`SUITE`], by its .dsc file.
+pub struct Source(PathBuf);
+
+impl Source {
+    pub fn get(project: &Project, package: &str) -> Result<Self> {
+        find(&source_package(project, SUITE, package)?, package, ".dsc").map(Self)
+    }
+
+    pub fn add_to(&self, key: Key) -> Result<Key> {
+        key.file(&self.0)
+    }
+
+    /// Creates the folder `out`, with Debian's patches applied. Apt has checked the files.
+    pub fn unpack(&self, out: &Path) -> Result<()> {
+        let mut dpkg = Command::new("dpkg-source");
+        dpkg.args(["--no-check", "--no-copy", "--extract"]);
+        dpkg.arg(&self.0).arg(out).read().map(drop)
+    }
+}
+
 /// Apt with lists of its own, fresh from the mirror, and with no package counted as installed.
 pub struct Apt {
     state: PathBuf,

@@ -12,15 +12,18 @@ mod linux;
 mod overlay;
 mod parts;
 mod process;
+mod programs;
 mod progress;
 mod project;
 mod qemu;
 mod rust;
+mod sdk;
 mod series;
 mod setup;
 mod tour;
 mod trusted_lines;
 mod work_tree;
+mod workloads;
 
 use std::env;
 use std::ffi::OsString;

@@ -7,7 +7,8 @@ use anyhow::Result;
 use crate::process::{CommandExt, cores};
 use crate::project::Project;
 use crate::rust::Company;
-use crate::{cache, fixtures, initrd, linux, qemu, rust, setup};
+use crate::workloads::posix::{self, Extent};
+use crate::{cache, fixtures, initrd, linux, qemu, rust, sdk, setup, workloads};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
@@ -15,6 +16,8 @@ pub enum Part {
     Firmware,
     /// veilctl
     Tools,
+    /// veil-cc, with musl and the enclave runtime
+    Sdk,
     /// The default guest's root file system, with `veil`
     Initrd,
     /// QEMU with SEV-SNP
@@ -25,6 +28,12 @@ pub enum Part {
     Image,
     /// What the tests need, in target/veil-test/, from the parts as they are installed
     Fixtures,
+    /// Outside programs for the tests, built natively and by the installed veil-cc
+    Workloads,
+    /// A sample of the POSIX test suite, likewise
+    PosixSample,
+    /// All of the POSIX test suite, likewise
+    PosixAll,
 }
 
 /// Our own code comes first, so that a mistake in it shows before the long builds.
@@ -39,16 +48,18 @@ pub const INSTALL_TREE: [Part; 5] = [
 impl Part {
     fn packages(self) -> &'static [&'static str] {
         match self {
+            Self::Sdk => sdk::PACKAGES,
             Self::Emulator => qemu::PACKAGES,
             Self::Linux => linux::PACKAGES,
             Self::Fixtures => fixtures::PACKAGES,
+            Self::Workloads | Self::PosixSample | Self::PosixAll => workloads::PACKAGES,
             _ => &[],
         }
     }
 
     fn rust_target(self) -> Option<&'static str> {
         match self {
-            Self::Firmware => Some(rust::FIRMWARE_TARGET),
+            Self::Firmware | Self::Sdk => Some(rust::FIRMWARE_TARGET),
             Self::Initrd => Some(rust::GUEST_TARGET),
             _ => None,
         }
@@ -61,10 +72,13 @@ impl Part {
         let (minutes, built) = match self {
             Self::Firmware => (4, installed("share/veil/firmware")),
             Self::Tools => (5, installed("bin/veilctl")),
+            Self::Sdk => (2, cached("musl")),
             Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
             Self::Emulator => (12, cached("qemu")),
             Self::Linux => (24, cached("linux")),
-            Self::Image | Self::Fixtures => (0, true),
+            Self::Workloads => (5, cached("workload-memcached")),
+            Self::PosixAll => (4, cached("posix-all")),
+            Self::Image | Self::Fixtures | Self::PosixSample => (0, true),
         };
         if built { 0 } else { minutes }
     }
@@ -80,11 +94,15 @@ pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> 
     parts.iter().try_for_each(|part| match part {
         Part::Firmware => rust::build_firmware(project),
         Part::Tools => rust::build_tools(project, company),
+        Part::Sdk => sdk::build(project),
         Part::Initrd => initrd::build(project),
         Part::Emulator => qemu::build(project),
         Part::Linux => linux::build(project),
         Part::Image => build_image(project),
         Part::Fixtures => fixtures::build(project),
+        Part::Workloads => workloads::build(project),
+        Part::PosixSample => posix::build(project, Extent::Sample),
+        Part::PosixAll => posix::build(project, Extent::All),
     })
 }
 

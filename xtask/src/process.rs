@@ -59,3 +59,22 @@ pub fn jobs() -> String {
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
 }
+
+/// Shares `items` among as many threads as there are cores.
+pub fn for_each_in_parallel<T: Sync>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<()> + Sync,
+) -> Result<()> {
+    let share = |first| {
+        items
+            .iter()
+            .skip(first)
+            .step_by(cores())
+            .try_for_each(&work)
+    };
+    thread::scope(|scope| {
+        let threads = (0..cores()).map(|first| scope.spawn(move || share(first)));
+        let mut threads = Vec::from_iter(threads).into_iter();
+        threads.try_for_each(|thread| thread.join().expect("a worker panicked"))
+    })
+}

@@ -1,0 +1,6 @@
+# shellcheck shell=sh
+./configure CFLAGS=-O1 --disable-dependency-tracking
+make -C lib
+make version.c version.h
+make gzip
+keep gzip ./*.o lib/libgzip.a

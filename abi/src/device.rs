@@ -2,13 +2,15 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// Exists only when Linux runs under Veil. Opening it takes `CAP_SYS_ADMIN`.
+/// Exists only when Linux runs under Veil. Anyone may open it, for an [enclave](crate::enc::driver).
+/// The ioctls here fail with `EPERM` unless the file was opened with `CAP_SYS_ADMIN` and holds no
+/// enclave.
 pub const PATH: &str = "/dev/veil";
 
 /// Makes one call: `_IOWR(0xb9, 0, DeviceCall)`.
 ///
 /// It succeeds whenever VMPL1 answered, even with a refusal in `status`. It fails with `EPERM` for
-/// the log service, whose calls are the kernel's own; with `EMSGSIZE` for a request of more than
+/// log, kci and enc, whose calls are the kernel's own; with `EMSGSIZE` for a request of more than
 /// [`MAX_PAYLOAD`](crate::call::MAX_PAYLOAD) bytes; and, after the call, with `EOVERFLOW` if the
 /// reply does not fit.
 pub const IOCTL_CALL: u32 = 3 << 30 | (size_of::<DeviceCall>() as u32) << 16 | 0xb9 << 8;

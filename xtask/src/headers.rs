@@ -1,5 +1,6 @@
 //! Generates the kernel's C headers from abi/, so that no number or layout is written twice.
 
+mod enc;
 mod kci;
 mod log;
 mod writer;
@@ -11,8 +12,8 @@ use veil_abi::{Level, call, device, svsm};
 use writer::{Header, constants, structure};
 
 /// Each header, by its place in the kernel's tree.
-pub fn all() -> [(PathBuf, String); 3] {
-    [calls(), log::header(), kci::header()].map(Header::finish)
+pub fn all() -> [(PathBuf, String); 4] {
+    [calls(), log::header(), kci::header(), enc::header()].map(Header::finish)
 }
 
 fn calls() -> Header {

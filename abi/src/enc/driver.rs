@@ -18,6 +18,9 @@ pub const IOCTL_ENC_START: u32 = ioctl::<EncStart>(0x12);
 pub const IOCTL_ENC_RUN: u32 = ioctl::<EncRun>(0x13);
 /// Relays a message of a vault's client. Fails with `EAGAIN` while there is no answer.
 pub const IOCTL_ENC_CLIENT: u32 = ioctl::<EncClient>(0x14);
+/// Holds the enclave and its later forks to limits. A second one fails with `EEXIST`, and one after
+/// the first run with `EBUSY`.
+pub const IOCTL_ENC_LIMIT: u32 = ioctl::<EncLimit>(0x15);
 
 /// Ranges are added in rising order. How a range is divided among calls does not change the
 /// measurement, unless it is of zero pages.
@@ -72,4 +75,14 @@ pub struct EncClient {
     pub answer: u64,
     /// The room for the answer; the kernel writes its size here.
     pub answer_size: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EncLimit {
+    /// The kernel declines to lend any of the process's memory but this page-aligned range.
+    pub lendable: u64,
+    pub lendable_size: u64,
+    /// Unless 0: a call fails with `ENOMEM` if the enclave needs more frames and evicted pages.
+    pub max_pages: u64,
 }

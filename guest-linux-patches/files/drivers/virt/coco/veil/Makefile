@@ -2,3 +2,4 @@
 obj-y += veil.o
 veil-y := call.o device.o
 obj-$(CONFIG_VEIL_KCI) += kci/
+obj-$(CONFIG_VEIL_ENC) += enc/

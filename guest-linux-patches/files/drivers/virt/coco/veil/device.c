@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* /dev/veil, through which root calls Veil's services. */
+/* /dev/veil, through which root calls Veil's services and anyone runs an enclave. */
 
 #include <linux/capability.h>
 #include <linux/cleanup.h>
@@ -11,6 +11,9 @@
 #include <linux/uaccess.h>
 #include <linux/veil.h>
 #include <linux/veil_audit.h>
+#include <uapi/linux/veil_enc.h>
+
+#include "enc/file.h"
 
 /* User memory can fault, and the block is held with interrupts off: hence the copy in @buffer. */
 static int call_with_buffer(struct veil_device_call *call, void *buffer)
@@ -43,6 +46,9 @@ static long veil_ioctl_call(struct veil_device_call __user *argument)
 	/* Or take a running module's text away. */
 	if (call.service == VEIL_SERVICE_KCI)
 		return -EPERM;
+	/* Or give away frames that are in use. */
+	if (call.service == VEIL_SERVICE_ENC)
+		return -EPERM;
 	if (call.request_size > VEIL_MAX_PAYLOAD)
 		return -EMSGSIZE;
 
@@ -68,26 +74,39 @@ static long veil_ioctl_call(struct veil_device_call __user *argument)
 	return 0;
 }
 
+/* A program that makes an enclave and then drops its privileges must keep none through the file. */
+static bool privileged(struct file *file)
+{
+	return !veil_enc_held_by(file) && file_ns_capable(file, &init_user_ns, CAP_SYS_ADMIN);
+}
+
 static long veil_ioctl(struct file *file, unsigned int command, unsigned long argument)
 {
 	switch (command) {
 	case VEIL_IOCTL_CALL:
+		if (!privileged(file))
+			return -EPERM;
 		return veil_ioctl_call((struct veil_device_call __user *)argument);
 	case VEIL_IOCTL_RELAY:
+		if (!privileged(file))
+			return -EPERM;
 		veil_audit_claim_relay(file);
 		return 0;
 	default:
-		return -ENOTTY;
+		return veil_enc_ioctl(file, command, argument);
 	}
 }
 
 static int veil_open(struct inode *inode, struct file *file)
 {
-	return capable(CAP_SYS_ADMIN) ? 0 : -EPERM;
+	/* Its enclave goes here. */
+	file->private_data = NULL;
+	return 0;
 }
 
 static const struct file_operations veil_operations = {
 	.open = veil_open,
+	.release = veil_enc_release,
 	.unlocked_ioctl = veil_ioctl,
 	.compat_ioctl = compat_ptr_ioctl,
 };
@@ -96,7 +115,7 @@ static struct miscdevice veil_device = {
 	.minor = MISC_DYNAMIC_MINOR,
 	.name = "veil",
 	.fops = &veil_operations,
-	.mode = 0600,
+	.mode = 0666,
 };
 
 static int __init veil_device_init(void)

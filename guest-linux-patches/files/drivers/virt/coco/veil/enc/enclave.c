@@ -1,0 +1,299 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* An enclave's life: it is created, filled, started, adopted and destroyed. */
+
+#define pr_fmt(fmt) "veil: " fmt
+
+#include <linux/memcontrol.h>
+#include <linux/minmax.h>
+#include <linux/sched/mm.h>
+#include <linux/sched/signal.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+
+#include "internal.h"
+
+#define FIRST_FRAMES	2
+
+static_assert(VEIL_ENC_MAX_FRAMES * sizeof(u64) <= PAGE_SIZE);
+
+static void free_enclave(struct kref *references)
+{
+	struct veil_enclave *enc = container_of(references, struct veil_enclave, references);
+
+	if (enc->payer)
+		mmdrop(enc->payer);
+	mem_cgroup_put(enc->memcg);
+	free_page((unsigned long)enc->list);
+	kfree(enc);
+}
+
+void veil_enc_put(struct veil_enclave *enc)
+{
+	kref_put(&enc->references, free_enclave);
+}
+
+static int get_handle(struct veil_enclave *enc)
+{
+	struct veil_enc_call call = {
+		.number = VEIL_ENC_CREATE,
+		.request.pages = FIRST_FRAMES,
+		.request.argument = enc->flags,
+		.list = enc->list,
+	};
+	LIST_HEAD(frames);
+	int error;
+
+	if (veil_enc_alloc_frames(&frames, FIRST_FRAMES, FIRST_FRAMES) < 0)
+		return -ENOMEM;
+
+	call.size = veil_enc_list_frames(enc->list, &frames);
+	error = veil_enc_hide_frames(&frames);
+	while (!error && (error = veil_enc_call_once(&call)) == -EAGAIN)
+		error = veil_enc_make_room(enc, error);
+
+	if (error)
+		veil_enc_free_frames(&frames);
+	else
+		enc->handle = *(u64 *)enc->list;
+	return error;
+}
+
+/* Makes an empty enclave, which is to become a copy of @parent unless that is NULL. */
+struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent)
+{
+	struct veil_enclave *enc;
+	int error;
+
+	error = veil_enc_lend_slots();
+	if (error)
+		return ERR_PTR(error);
+
+	enc = kzalloc(sizeof(*enc), GFP_KERNEL_ACCOUNT);
+	if (!enc)
+		return ERR_PTR(-ENOMEM);
+
+	kref_init(&enc->references);
+	init_rwsem(&enc->activity);
+	init_waitqueue_head(&enc->forks_done);
+	mutex_init(&enc->lock);
+	enc->flags = flags;
+	enc->limit.lendable_size = TASK_SIZE_MAX;
+	/* Reclaim has nothing to gain until a thread has run. */
+	enc->spent = ULONG_MAX;
+	enc->list = (void *)__get_free_page(GFP_KERNEL_ACCOUNT);
+
+	error = enc->list ? get_handle(enc) : -ENOMEM;
+	if (error) {
+		veil_enc_put(enc);
+		return ERR_PTR(error);
+	}
+	veil_enc_enlist(enc, parent);
+	veil_enc_account(enc, FIRST_FRAMES, 0);
+	return enc;
+}
+
+static int add_frames(struct veil_enclave *enc, struct veil_enc_add *add, u64 pages,
+		      struct list_head *frames)
+{
+	struct veil_enc_call call = {
+		.number = VEIL_ENC_ADD,
+		.request = { .address = add->address, .pages = pages, .argument = add->protection },
+	};
+	int error;
+
+	do {
+		scoped_guard(mutex, &enc->lock) {
+			call.size = veil_enc_list_frames(enc->list, frames);
+			error = veil_enc_call(enc, &call);
+		}
+		if (!error) {
+			veil_enc_account(enc, call.size / sizeof(u64), 0);
+			enc->added_end = add->address + pages * PAGE_SIZE;
+			return 0;
+		}
+		error = veil_enc_make_room(enc, error);
+	} while (!error);
+	return error;
+}
+
+static int add_contents(struct veil_enclave *enc, struct veil_enc_add *add, unsigned int pages)
+{
+	const u8 __user *source = u64_to_user_ptr(add->source);
+	struct page *page;
+	LIST_HEAD(frames);
+	int error = 0;
+
+	if (pages > veil_enc_allowance(enc) || veil_enc_alloc_frames(&frames, pages, pages) < 0)
+		return -ENOMEM;
+
+	list_for_each_entry(page, &frames, lru) {
+		if (copy_from_user(page_address(page), source, PAGE_SIZE)) {
+			error = -EFAULT;
+			break;
+		}
+		source += PAGE_SIZE;
+	}
+
+	error = error ?: veil_enc_hide_frames(&frames) ?: add_frames(enc, add, pages, &frames);
+	if (error)
+		veil_enc_free_frames(&frames);
+	return error;
+}
+
+static bool is_range(u64 address, u64 pages)
+{
+	return PAGE_ALIGNED(address) && address < VEIL_ENC_ADDRESS_END &&
+	       pages && pages <= (VEIL_ENC_ADDRESS_END - address) / PAGE_SIZE;
+}
+
+/* The caller holds enc->activity exclusively. If this fails, the range may be added in part. */
+int veil_enc_add(struct veil_enclave *enc, struct veil_enc_add *add)
+{
+	LIST_HEAD(no_frames);
+
+	if (enc->started || !is_range(add->address, add->pages) || add->address < enc->added_end ||
+	    add->protection & ~VEIL_ENC_PROT_ALL)
+		return -EINVAL;
+
+	veil_enc_bill_current(enc);
+	if (!add->source)
+		return add_frames(enc, add, add->pages, &no_frames);
+
+	while (add->pages) {
+		unsigned int pages = min_t(u64, add->pages, VEIL_ENC_MAX_PAGES);
+		int error = fatal_signal_pending(current) ? -EINTR : add_contents(enc, add, pages);
+
+		if (error)
+			return error;
+		add->address += pages * PAGE_SIZE;
+		add->source += pages * PAGE_SIZE;
+		add->pages -= pages;
+		cond_resched();
+	}
+	return 0;
+}
+
+/* The caller holds enc->activity exclusively. */
+int veil_enc_start(struct veil_enclave *enc, struct veil_enc_start *start)
+{
+	u8 signature[VEIL_ENC_SIGNATURE_SIZE];
+	struct veil_enc_call call = {
+		.number = VEIL_ENC_START,
+		.request.address = start->entry,
+		.request.pages = start->stack_pages,
+		.request.argument = start->stack,
+		.list = signature,
+		.size = start->signature ? sizeof(signature) : 0,
+	};
+	int error;
+
+	if (enc->started || start->entry >= VEIL_ENC_ADDRESS_END ||
+	    !is_range(start->stack, start->stack_pages))
+		return -EINVAL;
+	if (copy_from_user(signature, u64_to_user_ptr(start->signature), call.size))
+		return -EFAULT;
+
+	do {
+		scoped_guard(mutex, &enc->lock) {
+			error = veil_enc_call(enc, &call);
+			enc->evictable = !error;
+		}
+		if (!error) {
+			enc->started = true;
+			start->thread = call.reply.thread;
+			return 0;
+		}
+		error = veil_enc_make_room(enc, error);
+	} while (!error);
+	return error == -EACCES ? -EKEYREJECTED : error;
+}
+
+/* No thread of the enclave runs, or ever will again. */
+static void destroy(struct veil_enclave *enc)
+{
+	struct veil_enc_call call = { .number = VEIL_ENC_DESTROY, .capacity = PAGE_SIZE };
+	LIST_HEAD(evicted);
+	int error;
+
+	scoped_guard(mutex, &enc->lock) {
+		if (!enc->handle)
+			return;
+
+		/* Reclaim would only wait for the lock. */
+		WRITE_ONCE(enc->spent, ULONG_MAX);
+		do {
+			error = veil_enc_insist(enc, &call);
+			veil_enc_take_back(enc, &call);
+			cond_resched();
+		} while (call.reply.incomplete);
+
+		if (error)
+			pr_err("the service keeps the memory of an ended enclave (%d)\n", error);
+		else
+			veil_enc_forget_loans(enc, 0, VEIL_ENC_ADDRESS_END);
+		veil_enc_detach_evicted(enc, 0, VEIL_ENC_ADDRESS_END, &evicted);
+		veil_enc_delist(enc);
+		enc->handle = 0;
+	}
+	veil_enc_free_evicted(&evicted);
+}
+
+static bool invalidate(struct mmu_interval_notifier *notifier,
+		       const struct mmu_notifier_range *range, unsigned long sequence)
+{
+	struct veil_enclave *enc = container_of(notifier, struct veil_enclave, notifier);
+
+	/*
+	 * Nobody else may run the enclave, whoever still has its file. And the
+	 * OOM killer expects a victim's memory back with its address space.
+	 */
+	if (range->event == MMU_NOTIFY_RELEASE) {
+		destroy(enc);
+		return true;
+	}
+
+	if (mmu_notifier_range_blockable(range))
+		mutex_lock(&enc->lock);
+	else if (!mutex_trylock(&enc->lock))
+		return false;
+
+	mmu_interval_set_seq(notifier, sequence);
+	veil_enc_recall(enc, range->start, range->end);
+	mutex_unlock(&enc->lock);
+	return true;
+}
+
+static const struct mmu_interval_notifier_ops notifier_operations = {
+	.invalidate = invalidate,
+};
+
+/* Gives the enclave to the calling process, unless it has an owner. */
+int veil_enc_adopt(struct veil_enclave *enc)
+{
+	int error = 0;
+
+	if (down_write_killable(&enc->activity))
+		return -EINTR;
+
+	if (!enc->started) {
+		error = -EINVAL;
+	} else if (!enc->owner) {
+		error = mmu_interval_notifier_insert(&enc->notifier, current->mm, 0, TASK_SIZE_MAX,
+						     &notifier_operations);
+		if (!error) {
+			veil_enc_bill_current(enc);
+			WRITE_ONCE(enc->owner, current->mm);
+		}
+	}
+	up_write(&enc->activity);
+	return error;
+}
+
+/* Drops the file's reference. */
+void veil_enc_close(struct veil_enclave *enc)
+{
+	destroy(enc);
+	if (enc->owner)
+		mmu_interval_notifier_remove(&enc->notifier);
+	veil_enc_put(enc);
+}

@@ -42,6 +42,7 @@ pub struct BootConfig {
     /// The SEV features of every VMSA of Linux.
     pub linux_features: u64,
     pub services: Program,
+    pub gate: Program,
     pub loader: Program,
     pub kernel: BootFile,
     pub initrd: BootFile,
@@ -52,7 +53,7 @@ pub struct BootConfig {
     /// Keys that may open the channel with fewer rights than the owner's.
     pub reader_keys: [PublicKey; MAX_READER_KEYS],
     /// The services' settings: UTF-8 lines of `key=value`, padded with NULs. Sizes are in bytes.
-    pub settings: [u8; 13302],
+    pub settings: [u8; 13294],
 }
 
 const _: () = assert!(size_of::<BootConfig>() as u64 == layout::CPUID_PAGE - layout::CONFIG);

@@ -5,6 +5,7 @@ use core::mem::offset_of;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::Level;
+use crate::enc::gate;
 
 pub const FEATURE_SNP: u64 = 1 << 0;
 pub const FEATURE_RESTRICTED_INJECTION: u64 = 1 << 3;
@@ -36,19 +37,26 @@ pub struct Vmsa {
     cs: Segment,
     ss: Segment,
     ds: Segment,
-    _40: [u8; 0x8a],
+    _40: [u8; 0x20],
+    gdtr: Segment,
+    _70: [u8; 0x10],
+    idtr: Segment,
+    tr: Segment,
+    _a0: [u8; 0x2a],
     pub vmpl: u8,
     _cb: [u8; 5],
     pub efer: u64,
     _d8: [u8; 0x70],
     cr4: u64,
-    _150: u64,
+    cr3: u64,
     cr0: u64,
     dr7: u64,
     dr6: u64,
     rflags: u64,
     rip: u64,
-    _180: [u8; 0x78],
+    _180: [u8; 0x58],
+    rsp: u64,
+    _1e0: [u8; 0x18],
     pub rax: u64,
     _200: [u8; 0x68],
     pat: u64,
@@ -111,6 +119,35 @@ impl Vmsa {
             mxcsr: 0x1f80,
             x87_control: 0x37f,
             ..Self::new_zeroed()
+        }
+    }
+
+    /// The gate starts in long mode, on the page tables at `root`, and ready for #HV. `syscall`
+    /// stays off, since it would enter ring 0 on the caller's stack.
+    pub fn at_gate(root: u64, cpu: usize) -> Self {
+        const LONG_MODE_AND_NX: u64 = 0xd00;
+        /// Protection, paging, write protection and native x87 errors.
+        const CR0: u64 = 0x8001_0033;
+        /// PAE, MCE, SSE and its exceptions, FSGSBASE, XSAVE, SMEP and protection keys.
+        const CR4: u64 = 0x55_0660;
+        let segment = |selector, attributes, base, size: u64| Segment {
+            selector,
+            attributes,
+            limit: (size - 1) as u32,
+            base,
+        };
+        Self {
+            cs: segment(gate::KERNEL_CODE_SELECTOR, 0xa9b, 0, 1 << 32),
+            gdtr: segment(0, 0, gate::GDT, gate::GDT_SIZE),
+            idtr: segment(0, 0, gate::IDT, gate::IDT_SIZE),
+            tr: segment(0, 0x8b, gate::cpu_data(cpu), gate::TSS_SIZE),
+            efer: EFER_SVME | LONG_MODE_AND_NX,
+            cr0: CR0,
+            cr3: root,
+            cr4: CR4,
+            rsp: gate::cpu_data(cpu),
+            xcr0: 7,
+            ..Self::at_entry(gate::ENTRY, Level::Enclaves, TRUSTED_FEATURES, cpu)
         }
     }
 }

@@ -31,6 +31,7 @@ pub struct Policy {
 /// The programs that run above Linux.
 pub struct Trusted {
     pub monitor: Program,
+    pub gate: Program,
     pub services: Program,
 }
 
@@ -86,10 +87,16 @@ impl Image {
 
         let zero_page = |address| page(address, IgvmPageDataType::NORMAL, &[]);
         let secrets_page = |address| page(address, IgvmPageDataType::SECRETS, &[]);
-        if let Some(Trusted { monitor, services }) = &self.trusted {
+        if let Some(Trusted {
+            monitor,
+            gate,
+            services,
+        }) = &self.trusted
+        {
             directives.extend(pages(monitor.start(), monitor.memory()));
             directives.push(secrets_page(layout::SECRETS_PAGE));
             directives.push(zero_page(layout::HANDOFF_PAGE));
+            directives.extend(pages(gate.start(), gate.memory()));
             directives.extend(pages(services.start(), services.memory()));
         }
         directives.extend(pages(self.loader.start(), self.loader.memory()));
@@ -109,11 +116,13 @@ impl Image {
 
     fn completed_config(&self) -> BootConfig {
         let services = self.trusted.as_ref().map(|it| it.services.extent());
+        let gate = self.trusted.as_ref().map(|it| it.gate.extent());
         BootConfig {
             magic: config::MAGIC,
             version: config::VERSION,
             linux_features: LINUX_FEATURES,
             services: services.unwrap_or_else(FromZeros::new_zeroed),
+            gate: gate.unwrap_or_else(FromZeros::new_zeroed),
             loader: self.loader.extent(),
             ..(*self.config).clone()
         }

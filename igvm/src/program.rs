@@ -7,7 +7,8 @@ use elf::ElfBytes;
 use elf::abi::{EM_X86_64, ET_EXEC, PF_W, PF_X, PT_LOAD};
 use elf::endian::LittleEndian;
 use veil_abi::config;
-use veil_abi::layout::PAGE_SIZE;
+use veil_abi::enc::gate::IMAGE_OFFSET;
+use veil_abi::layout::{self, PAGE_SIZE};
 
 pub struct Program {
     start: u64,
@@ -22,6 +23,16 @@ impl Program {
     /// Its code must be one segment, which comes first and shares no page with data: the firmware
     /// sets permissions by that one boundary.
     pub fn load(file: &[u8], room: Range<u64>) -> Result<Self> {
+        // The gate shares its address space with enclaves, so it is linked into the upper half.
+        let (start, offset) = (
+            room.start,
+            if room == layout::GATE {
+                IMAGE_OFFSET
+            } else {
+                0
+            },
+        );
+        let room = room.start + offset..room.end + offset;
         let elf = ElfBytes::<LittleEndian>::minimal_parse(file).context("not an ELF file")?;
         ensure!(
             (elf.ehdr.e_type, elf.ehdr.e_machine) == (ET_EXEC, EM_X86_64),
@@ -82,7 +93,7 @@ impl Program {
         }
         fill_page(&mut memory);
         Ok(Self {
-            start: room.start,
+            start,
             text_size,
             memory,
         })

@@ -3,7 +3,8 @@ use std::ops::Range;
 use igvm::{IgvmDirectiveHeader as Directive, IgvmFile, IgvmInitializationHeader, IgvmRevision};
 use igvm_defs::{IgvmPageDataFlags, IgvmPageDataType};
 use veil_abi::config::{self, BootConfig};
-use veil_abi::layout::{self, LOADER, MONITOR, SERVICES};
+use veil_abi::enc::gate::IMAGE_OFFSET;
+use veil_abi::layout::{self, GATE, LOADER, MONITOR, SERVICES};
 use veil_abi::vmsa::{LINUX_FEATURES, TRUSTED_FEATURES};
 use veil_igvm::{Image, Policy, Program, Trusted, measure};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -37,17 +38,19 @@ fn elf(entry: u64, segments: &[[u64; 4]]) -> Vec<u8> {
 
 /// Two pages of code, then three of data, of which only the first is in the file.
 fn program(room: Range<u64>) -> Program {
+    let start = room.start + if room == GATE { IMAGE_OFFSET } else { 0 };
     let segments = [
-        [CODE, room.start, 0x1001, 0x1001],
-        [DATA, room.start + 0x2000, 8, 0x2001],
+        [CODE, start, 0x1001, 0x1001],
+        [DATA, start + 0x2000, 8, 0x2001],
     ];
-    Program::load(&elf(room.start, &segments), room).unwrap()
+    Program::load(&elf(start, &segments), room).unwrap()
 }
 
 fn image() -> Image {
     Image {
         trusted: Some(Trusted {
             monitor: program(MONITOR),
+            gate: program(GATE),
             services: program(SERVICES),
         }),
         loader: program(LOADER),
@@ -120,7 +123,7 @@ fn every_page_of_a_program_is_measured_and_the_config_says_how_many() {
     let mut expected = vec![0; 0x5000];
     expected[..0x1001].fill(0xcc);
     expected[0x2000..0x2008].fill(0xcc);
-    for room in [MONITOR, SERVICES, LOADER] {
+    for room in [MONITOR, GATE, SERVICES, LOADER] {
         assert!(bytes_in(&file, room) == expected);
     }
     let config = BootConfig::read_from_bytes(&bytes_in(&file, layout::CONFIG..layout::CPUID_PAGE))

@@ -15,7 +15,7 @@ use veil_abi::vmsa::{TRUSTED_FEATURES, Vmsa};
 use veil_platform::arena::{Arena, STACK_SIZE, address_of};
 use veil_platform::frames::{FrameTable, State};
 use veil_platform::guest::GuestFrames;
-use veil_platform::handoff::{HOST_MEMORY_PER_CPU, handoff};
+use veil_platform::handoff::{HOST_MEMORY_PER_CPU, gate_memory, handoff};
 use veil_platform::machine::{LEGACY_ROMS, Machine};
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp::{self, Access};
@@ -46,6 +46,7 @@ pub fn boot() -> Result<Monitor, Fatal> {
     let secure_processor = divide_secrets(&taken);
     paging::admit_other_cpus(&mut arena, machine.cpus)?;
     open_image(config.services);
+    open_gate(config.gate);
     for cpu in 0..machine.cpus {
         if cpu != 0 {
             add_replica(&mut arena, cpu, Level::Monitor, TRUSTED_FEATURES, false)?;
@@ -58,6 +59,17 @@ pub fn boot() -> Result<Monitor, Fatal> {
         host::run(Level::Services)?;
     }
 
+    // VMPL1 has every right that VMPL2 has, so its choice of page tables gains it nothing.
+    let gate_root = handoff().gate_root.load(Ordering::Acquire);
+    for cpu in (0..linux_cpus).filter(|_| gate_root != 0) {
+        add_vmsa(
+            &mut arena,
+            cpu,
+            Level::Enclaves,
+            &Vmsa::at_gate(gate_root, cpu),
+            false,
+        )?;
+    }
     for range in linux_launch_pages(config) {
         memory.grant_at_boot(range);
     }
@@ -84,9 +96,10 @@ fn divide_ram(
     let table_size = frames.next_multiple_of(PAGE_SIZE);
     let cpus = machine.cpus as u64;
     // vCPU 0 has its stack in the image, which leaves room for Linux's first VMSA and for gaps.
-    let own_size = table_size + cpus * (STACK_SIZE as u64 + 3 * PAGE_SIZE);
+    let own_size = table_size + cpus * (STACK_SIZE as u64 + 4 * PAGE_SIZE);
     let own_size = own_size.next_multiple_of(LARGE_PAGE_SIZE);
-    let size = own_size + table_size + cpus * HOST_MEMORY_PER_CPU as u64;
+    let size =
+        own_size + table_size + cpus * HOST_MEMORY_PER_CPU as u64 + gate_memory(frames, cpus);
     let taken = machine.highest_fit(size.saturating_add(config.service_memory));
     let taken = taken.ok_or(Fatal(
         Reason::TooLittleMemory,
@@ -175,6 +188,21 @@ fn open_image(services: Program) {
     }
 }
 
+/// Lets VMPL2 run the gate, and enclaves read the CPUID page. No lower level can write either.
+fn open_gate(gate: Program) {
+    let start = layout::GATE.start;
+    let text = start..start + u64::from(gate.text_size);
+    let constants = text.end..start + u64::from(gate.size);
+    assert!(constants.end <= layout::GATE.end);
+    let cpuid = layout::CPUID_PAGE..layout::CPUID_PAGE + PAGE_SIZE;
+    // SAFETY: it grants no writing.
+    unsafe {
+        rmp::permit(text, Level::Enclaves, Access::TEXT);
+        rmp::permit(constants, Level::Enclaves, Access::READ);
+        rmp::permit(cpuid, Level::Enclaves, Access::READ);
+    }
+}
+
 /// What the launch validated for Linux: the loader, and then Linux's secrets, its first calling
 /// area and the loader's description of them. These frames are Linux's like any other, so the lock
 /// on execution covers the loader too.
@@ -199,16 +227,32 @@ fn add_replica(
         Level::Services => layout::SERVICES.start,
         _ => layout::LOADER.start,
     };
+    add_vmsa(
+        arena,
+        cpu,
+        level,
+        &Vmsa::at_entry(entry, level, features, cpu),
+        run_now,
+    )
+}
+
+fn add_vmsa(
+    arena: &mut Arena,
+    cpu: usize,
+    level: Level,
+    vmsa: &Vmsa,
+    run_now: bool,
+) -> Result<Page, Fatal> {
     let mut bytes = arena.take(PAGE_SIZE as usize)?;
     // An erratum forbids a VMSA at the start of a large page.
     if address_of(bytes).is_multiple_of(LARGE_PAGE_SIZE) {
         bytes = arena.take(PAGE_SIZE as usize)?;
     }
-    bytes.copy_from_slice(Vmsa::at_entry(entry, level, features, cpu).as_bytes());
+    bytes.copy_from_slice(vmsa.as_bytes());
     let page = Page::new(address_of(bytes), Size::Small).ok_or(Reason::Panic)?;
     // SAFETY: the reference ends above, no lower level can write the page, and each program waits
     // for its vCPU 0 before it does anything on another.
     unsafe { rmp::set_vmsa(page, true, false) }.map_err(|_| Reason::MemoryTampered)?;
-    ghcb::with(|ghcb| ghcb.add_replica(cpu, level, page, features, run_now))?;
+    ghcb::with(|ghcb| ghcb.add_replica(cpu, level, page, vmsa.sev_features, run_now))?;
     Ok(page)
 }

@@ -16,10 +16,14 @@ pub enum State {
     Linux,
     /// A VMSA of Linux, in use or parked.
     Vmsa,
-    /// Lent by Linux for good. Linux and VMPL1 can both read and write it.
+    /// Lent by Linux for good. Linux and one trusted level can both read and write it.
     Lent,
     /// In a service's care. Linux can read it, but not change it.
     Protected,
+    /// An enclave's. Linux cannot reach it.
+    Enclave,
+    /// Linux's, and for now open to VMPL2 as well.
+    Borrowed,
     /// Under a [`Claim`].
     Claimed,
 }
@@ -61,6 +65,13 @@ impl<'a, const N: usize> FrameTable<'a, N> {
                 states.iter().any(|&state| state as u8 == found)
             })
         })
+    }
+
+    /// Whether a frame starts at `address`, and the first table has it in `state`.
+    pub fn is(&self, address: u64, state: State) -> bool {
+        let entry = self.0[0].get((address / PAGE_SIZE) as usize);
+        address.is_multiple_of(PAGE_SIZE)
+            && entry.is_some_and(|entry| entry.load(Ordering::Acquire) == state as u8)
     }
 
     /// Takes every frame of `range` out of the state `from`, or none.

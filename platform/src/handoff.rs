@@ -1,5 +1,5 @@
 //! The page through which the monitor starts the service host and tells it of new blocks. The
-//! monitor reads nothing from it but two flags.
+//! monitor reads nothing from it but two flags and the gate's root.
 
 #![allow(unsafe_code, reason = "the page lies at a fixed address")]
 
@@ -7,6 +7,7 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use veil_abi::call::BLOCK_SIZE;
+use veil_abi::enc::gate::CPU_STRIDE;
 use veil_abi::layout::{HANDOFF_PAGE, MAX_CPUS, PAGE_SIZE};
 
 use crate::arena::STACK_SIZE;
@@ -14,6 +15,11 @@ use crate::rmp::Access;
 
 /// What the service host needs for itself: a stack, and private copies of a request and a reply.
 pub const HOST_MEMORY_PER_CPU: usize = STACK_SIZE + 2 * BLOCK_SIZE;
+
+/// What it needs for the gate: two bytes for each frame, a stack for each vCPU, and page tables.
+pub fn gate_memory(frames: u64, cpus: u64) -> u64 {
+    2 * frames + cpus * CPU_STRIDE + 10 * PAGE_SIZE
+}
 
 #[repr(C)]
 pub struct Handoff {
@@ -25,6 +31,8 @@ pub struct Handoff {
     pub vmpck: [AtomicU8; 32],
     /// Where each vCPU's block ends, or 0 if Linux has not lent it yet.
     pub block_ends: [AtomicU64; MAX_CPUS],
+    /// The gate's top page table, if a service has asked for the gate.
+    pub gate_root: AtomicU64,
     /// Set by the service host when Linux may start.
     pub ready: AtomicU8,
     /// Set by the service host, for good, when ring 0 may no longer execute Linux's own frames.

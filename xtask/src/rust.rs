@@ -16,9 +16,10 @@ pub const FIRMWARE_TARGET: &str = "x86_64-unknown-none";
 pub const GUEST_TARGET: &str = "x86_64-unknown-linux-musl";
 
 /// Each firmware program's package, binary, and folder in the install tree.
-const FIRMWARE: [(&str, &str, &str); 4] = [
+const FIRMWARE: [(&str, &str, &str); 5] = [
     ("veil-monitor", "monitor", "firmware"),
     ("veil-loader", "loader", "firmware"),
+    ("veil-gate", "gate", "firmware"),
     ("veil-service-host", "services", "firmware"),
     ("veil-example-counter", "counter-services", "examples"),
 ];
@@ -39,7 +40,7 @@ pub fn cargo(project: &Project) -> Command {
 }
 
 /// Runs a Cargo subcommand on what goes into the measured image, with no path of this machine.
-fn measured_cargo(project: &Project, subcommand: &str, target: &str) -> Result<Command> {
+pub fn measured_cargo(project: &Project, subcommand: &str, target: &str) -> Result<Command> {
     let flags = path_remappings()?;
     let mut cargo = cargo(project);
     // Either would replace the flags in .cargo/config.toml.
@@ -88,7 +89,7 @@ pub fn firmware_cargo(project: &Project, subcommand: &str) -> Result<[Command; 2
         }
         Ok(cargo)
     };
-    let (without_heap, with_heap) = FIRMWARE.split_at(2);
+    let (without_heap, with_heap) = FIRMWARE.split_at(3);
     Ok([cargo_on(without_heap)?, cargo_on(with_heap)?])
 }
 

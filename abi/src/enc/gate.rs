@@ -18,7 +18,8 @@ pub struct GateSlot {
     pub signal: u64,
     /// The result of the thread's [`OP_YIELD`](super::inside::OP_YIELD), if it stopped at one.
     pub argument: u64,
-    /// Written by the gate: one of the `EXIT_` values, and its details.
+    /// Written by the gate: one of the `EXIT_` values, and its details. In a request, the first
+    /// detail is the enclave that the thread must belong to.
     pub exit: u64,
     pub details: [u64; 3],
 }
@@ -31,14 +32,14 @@ pub const EXIT_INTERRUPTED: u64 = 0;
 pub const EXIT_YIELDED: u64 = 1;
 /// The enclave has ended, and the first detail is one of the `END_` values.
 pub const EXIT_ENDED: u64 = 2;
-/// The handle is not that of an idle thread, or the enclave is being forked.
+/// The handle is not that of an idle thread of the enclave, or the enclave is being forked.
 pub const EXIT_BUSY: u64 = 3;
 /// The pool is empty: `ENC_DONATE`.
 pub const EXIT_NEEDS_FRAMES: u64 = 4;
 /// The page at the first detail is evicted: `ENC_RESTORE`.
 pub const EXIT_NEEDS_PAGE: u64 = 5;
 /// The page at the first detail shows the process's own page at the second: `ENC_LEND`. The third
-/// is 1 if the thread writes.
+/// is 1 if the thread writes. The second is 0 if the page is lent already, but only for reading.
 pub const EXIT_NEEDS_LOAN: u64 = 6;
 /// The thread has a request for the service: `ENC_SERVE`.
 pub const EXIT_NEEDS_SERVICE: u64 = 7;

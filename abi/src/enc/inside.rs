@@ -83,8 +83,8 @@ pub const OP_FIRST_OF_SERVICE: u64 = 0x100;
 pub const OP_IDENTITY: u64 = 0x100;
 /// Takes 64 bytes, and gives a [`Quote`](super::identity::Quote).
 pub const OP_QUOTE: u64 = 0x101;
-/// Gives up to a page of the VM's own evidence, from the offset in RSI. An enclave's evidence is a
-/// quote and then all of this.
+/// Gives up to a page of the VM's own evidence, from the offset in RSI: the attested key, the report
+/// that binds it, and the host's certificate table. An enclave's evidence is a quote and then this.
 pub const OP_VM_EVIDENCE: u64 = 0x102;
 /// Takes a [`KeyRequest`](super::identity::KeyRequest), and gives 32 bytes.
 pub const OP_KEY: u64 = 0x103;
@@ -98,9 +98,10 @@ pub const OP_EXTEND: u64 = 0x105;
 pub const OP_READ_STATE: u64 = 0x106;
 /// Takes a [`StateSwap`]. Fails with [`ERROR_CHANGED`] unless the state is `old`.
 pub const OP_SWAP_STATE: u64 = 0x107;
-/// For [`FLAG_VAULT`](super::FLAG_VAULT). Takes an [`Exchange`], and waits for a client. Gives the
-/// size of its input. From then on the enclave is sealed: it has no [`MAP_OUTSIDE`] page, cannot
-/// write a [`MAP_SHARED`] one, and is never evicted. Whatever would need Linux ends it.
+/// For [`FLAG_VAULT`](super::FLAG_VAULT). Takes an [`Exchange`], and closes the enclave: from then on
+/// it has no [`MAP_OUTSIDE`] page, cannot write a [`MAP_SHARED`] one, and can make no thread and no
+/// fork. Once a client has opened its channel the enclave is sealed: whatever would need Linux, a
+/// yield too, ends it.
 pub const OP_RECEIVE: u64 = 0x108;
 
 pub const ERROR_BAD_REQUEST: u64 = -22_i64 as u64;
@@ -126,6 +127,8 @@ pub struct StateSwap {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Exchange {
+    /// Its first 8 bytes stay as they are until all the input has arrived behind them. Then they
+    /// become its size plus one.
     pub input: u64,
     pub input_capacity: u64,
     /// Once the enclave has ended, in whatever way, the client gets all of these bytes.

@@ -14,6 +14,9 @@ pub mod owner;
 pub mod sdk;
 pub mod service;
 
+/// What the enc service takes of the services' memory, for provisioned secrets and kept states.
+pub const ENC_MEMORY: u64 = 0xb_0000;
+
 /// An enclave's pages lie below this.
 pub const ADDRESS_END: u64 = 0x7fff_ffff_f000;
 
@@ -28,7 +31,7 @@ pub const PROT_ALL: u64 = 7;
 pub const FLAG_DEBUG: u64 = 1 << 0;
 /// The enclave loads code or takes inputs that its measurement does not cover.
 pub const FLAG_UNPINNED: u64 = 1 << 1;
-/// The enclave may serve a client: see [`inside::OP_RECEIVE`].
+/// The enclave is never evicted, and may serve a client: see [`inside::OP_RECEIVE`].
 pub const FLAG_VAULT: u64 = 1 << 2;
 /// The worker in Linux holds the program to a policy.
 pub const FLAG_CONFINED: u64 = 1 << 3;

@@ -1,6 +1,6 @@
 //! The owner's calls to the enc service, over the attested channel.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::identity::{Identity, Measurement};
 use super::inside::Name;
@@ -19,7 +19,9 @@ pub const OWNER_SET_STATE: u32 = 3;
 /// Gives a [`Running`] for each of the newest enclaves that fit in a reply. Readers may call it.
 pub const OWNER_LIST: u32 = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
 #[repr(C)]
 pub struct Addressee {
     pub measurement: Measurement,

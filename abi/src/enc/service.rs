@@ -65,8 +65,8 @@ pub const ENC_DECLINE: u32 = 6;
 /// all threads have left. Linux recalls all loans first, and gives the copy the original's evicted
 /// pages. The last reply has the copy's thread.
 pub const ENC_FORK: u32 = 7;
-/// Gives up to `pages` frames of the pool back, zeroed. A frame that is shared by forks comes back
-/// from the last of them to unmap it, here or at `ENC_DESTROY`.
+/// Gives up to `pages` frames of the pool back, zeroed. Here and at `ENC_DESTROY`, a frame can come
+/// back from another member of a family of forks than the one to which it was donated.
 pub const ENC_SHRINK: u32 = 8;
 /// Evicts up to `pages` that were not used lately, and gives an [`EncPage`] for each. It looks at a
 /// bounded number, and says `incomplete` unless that took it to the end of the address space. A

@@ -8,11 +8,13 @@
 #![forbid(unsafe_code)]
 
 mod frames;
+mod gate;
 mod reply;
 
 use core::fmt;
 
 pub use frames::{FrameKeeper, Frames, PAGE_SIZE, Region};
+pub use gate::Gate;
 pub use reply::Reply;
 pub use veil_abi::call::{Error, Role, SERVICE_FIRST_CUSTOM};
 pub use veil_abi::stop::Reason;
@@ -83,6 +85,12 @@ pub trait Startup {
         None
     }
 
+    /// Gives the means to run enclaves. Only one service can have it, and without one VMPL2 never
+    /// runs. Its memory does not count against the config's.
+    fn take_gate(&mut self) -> Option<&'static dyn Gate> {
+        None
+    }
+
     fn host(&self) -> &'static dyn Host;
 }
 
@@ -97,6 +105,18 @@ pub trait Host: Sync {
 
     /// A key that is the same whenever this image boots on this chip, and differs by label.
     fn sealing_key(&self, label: &str) -> [u8; 32];
+
+    /// The attested key, the report that binds it, and the host's certificate table: with these,
+    /// anyone can check a signature. None of it is secret.
+    fn evidence(&self) -> [&[u8]; 3] {
+        [&[]; 3]
+    }
+
+    /// Fills a buffer with secret random bytes, and says whether it could.
+    #[must_use]
+    fn fill_random(&self, _bytes: &mut [u8]) -> bool {
+        false
+    }
 
     /// Tells every service of an event.
     fn announce(&self, event: &Event<'_>);

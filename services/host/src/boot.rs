@@ -12,7 +12,7 @@ use veil_abi::Level;
 use veil_abi::call::{POLLER_NONE, SERVICE_HOST};
 use veil_abi::config::BootConfig;
 use veil_abi::layout::MAX_CPUS;
-use veil_channel::{Identity, Server};
+use veil_channel::{Identity, REPORT_SIZE, Server};
 use veil_platform::arena::{Arena, STACK_SIZE};
 use veil_platform::frames::FrameTable;
 use veil_platform::guest::GuestFrames;
@@ -21,10 +21,11 @@ use veil_platform::secure_processor::{self, CERTIFICATES_SIZE, SecureProcessor};
 use veil_platform::stop::{Fatal, stop};
 use veil_platform::window::Window;
 use veil_platform::{cpu, launch, paging};
-use veil_service::{Frames, Host, Reason, Startup};
+use veil_service::{Frames, Gate, Host, Reason, Startup};
 use zeroize::{Zeroize, Zeroizing};
 
 use crate::facilities::Facilities;
+use crate::gate::GateKeeper;
 use crate::keeper::Keeper;
 use crate::mailbox::Mailbox;
 use crate::slot::Slots;
@@ -63,6 +64,7 @@ pub fn boot(slots: Slots) -> Result<ServiceHost, Fatal> {
         facilities,
         frames,
         arena,
+        linux_cpus,
     });
     Ok(ServiceHost {
         config,
@@ -95,7 +97,7 @@ fn attest(
     let identity = Identity::generate(cpu::fill_random);
 
     let certificates = arena.take_array::<CERTIFICATES_SIZE>()?;
-    let report = arena.take_array()?;
+    let report = arena.take_array::<REPORT_SIZE>()?;
     let size = patiently(|| {
         let (signed, table) = secure_processor.report(&identity.report_data(), certificates)?;
         *report = signed;
@@ -103,7 +105,9 @@ fn attest(
     })?;
     let sealing_root = patiently(|| secure_processor.derive_key())?;
 
-    let facilities = FACILITIES.call_once(|| Facilities::new(slots, identity, sealing_root));
+    let endorsement = [&report[..], &certificates[..size]];
+    let facilities =
+        FACILITIES.call_once(|| Facilities::new(slots, identity, endorsement, sealing_root));
     let readers = config.reader_keys.get(..config.reader_key_count.into());
     let channel = Server::new(
         &facilities.identity,
@@ -140,6 +144,7 @@ struct Resources {
     facilities: &'static Facilities,
     frames: GuestFrames<1>,
     arena: Arena,
+    linux_cpus: usize,
 }
 
 impl Startup for Resources {
@@ -160,6 +165,20 @@ impl Startup for Resources {
         let window = Mutex::new(Window::new(&mut self.arena, total)?);
         let frames = self.frames;
         Some(Frames::new(KEEPER.call_once(|| Keeper { frames, window })))
+    }
+
+    fn take_gate(&mut self) -> Option<&'static dyn Gate> {
+        static KEEPER: Once<GateKeeper> = Once::new();
+        if KEEPER.is_completed() {
+            return None;
+        }
+        let keeper = GateKeeper::new(
+            &mut self.arena,
+            self.frames,
+            self.config.gate,
+            self.linux_cpus,
+        )?;
+        Some(KEEPER.call_once(|| keeper))
     }
 
     fn host(&self) -> &'static dyn Host {

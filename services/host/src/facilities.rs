@@ -6,7 +6,7 @@ use hkdf::Hkdf;
 use sha2::Sha384;
 use spin::Once;
 use veil_channel::Identity;
-use veil_platform::host;
+use veil_platform::{cpu, host};
 use veil_service::{Event, Host, Reason};
 use zeroize::Zeroizing;
 
@@ -15,16 +15,24 @@ use crate::slot::Slots;
 pub struct Facilities {
     pub slots: Slots,
     pub identity: Identity,
+    /// The report, and the certificate table that came with it.
+    endorsement: [&'static [u8]; 2],
     sealing_root: Zeroizing<[u8; 32]>,
     halt: Once<Reason>,
     host_knows_of_halt: AtomicBool,
 }
 
 impl Facilities {
-    pub fn new(slots: Slots, identity: Identity, sealing_root: Zeroizing<[u8; 32]>) -> Self {
+    pub fn new(
+        slots: Slots,
+        identity: Identity,
+        endorsement: [&'static [u8]; 2],
+        sealing_root: Zeroizing<[u8; 32]>,
+    ) -> Self {
         Self {
             slots,
             identity,
+            endorsement,
             sealing_root,
             halt: Once::new(),
             host_knows_of_halt: AtomicBool::new(false),
@@ -60,6 +68,16 @@ impl Host for Facilities {
             .expand(label.as_bytes(), &mut key)
             .expect("HKDF can give 32 bytes");
         key
+    }
+
+    fn evidence(&self) -> [&[u8]; 3] {
+        let [report, certificates] = self.endorsement;
+        [self.identity.public_key(), report, certificates]
+    }
+
+    fn fill_random(&self, bytes: &mut [u8]) -> bool {
+        cpu::fill_random(bytes);
+        true
     }
 
     fn announce(&self, event: &Event<'_>) {

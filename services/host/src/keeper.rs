@@ -31,7 +31,7 @@ pub struct Keeper {
     pub window: Mutex<Window>,
 }
 
-fn refused(refusal: Refusal) -> Error {
+pub fn refused(refusal: Refusal) -> Error {
     match refusal {
         Refusal::Busy => Error::BUSY,
         Refusal::WrongState => Error::DENIED,

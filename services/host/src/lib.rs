@@ -6,6 +6,7 @@
 mod boot;
 mod dispatch;
 mod facilities;
+mod gate;
 mod heap;
 mod keeper;
 mod mailbox;

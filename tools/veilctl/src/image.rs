@@ -47,6 +47,7 @@ pub fn build(project: &Project, linux: &Linux, monitor: Monitor) -> Result<Built
             };
             Some(Trusted {
                 monitor: inputs.program("monitor", &firmware("monitor")?, layout::MONITOR)?,
+                gate: inputs.program("gate", &firmware("gate")?, layout::GATE)?,
                 services: inputs.program("services", &services, layout::SERVICES)?,
             })
         }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use serde::Deserialize;
+use veil_abi::enc::ENC_MEMORY;
 use veil_abi::kci::KCI_MEMORY;
 use veil_verifier::{Tcb, printable};
 
@@ -37,6 +38,8 @@ pub struct Config {
     pub log: Log,
     #[serde(default)]
     pub kci: Kci,
+    #[serde(default)]
+    pub enc: Enc,
     #[serde(default)]
     pub firmware: Firmware,
 }
@@ -72,6 +75,18 @@ impl Default for Keys {
 pub struct Policy {
     pub debug: bool,
     pub min_tcb: Tcb,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Enc {
+    pub enabled: bool,
+}
+
+impl Default for Enc {
+    fn default() -> Self {
+        Self { enabled: true }
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -117,6 +132,7 @@ impl Config {
         let mut settings = vec![format!("guest.host_access={}", self.guest.host_access)];
         settings.extend(self.log.settings());
         settings.extend(self.kci.settings());
+        settings.push(format!("enc.enabled={}", self.enc.enabled));
         settings.extend(
             self.firmware
                 .settings
@@ -130,7 +146,8 @@ impl Config {
     pub fn service_memory(&self) -> u64 {
         let log = if self.log.enabled { self.log.size.0 } else { 0 };
         let kci = if self.kci.enabled { KCI_MEMORY } else { 0 };
-        self.firmware.memory.0 + log + kci
+        let enc = if self.enc.enabled { ENC_MEMORY } else { 0 };
+        self.firmware.memory.0 + log + kci + enc
     }
 
     pub fn service_cpus(&self) -> u32 {

@@ -1,0 +1,250 @@
+//! The gate's decisions: what a thread's trap means, and when it must leave for Linux. main.rs
+//! connects them to the processor.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+mod ops;
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use veil_abi::enc::gate::{
+    EXIT_BUSY, EXIT_ENDED, EXIT_INTERRUPTED, EXIT_NEEDS_FRAMES, EXIT_NEEDS_LOAN, EXIT_NEEDS_PAGE,
+};
+use veil_abi::enc::inside::{Upcall, VECTOR_OP, VECTOR_SIGNAL};
+use veil_abi::enc::{
+    ADDRESS_END, END_BAD_STACK, END_MEMORY_TAMPERED, END_UNSPECIFIED, PROT_EXECUTE, PROT_READ,
+    PROT_WRITE,
+};
+use veil_space::{
+    Enclave, Entry, Kind, Memory, NoFrames, Openness, PAGE_SIZE, Phase, Registers, Space, Thread,
+    Waiting,
+};
+
+pub const VECTOR_PAGE_FAULT: u64 = 14;
+pub const VECTOR_HV: u64 = 28;
+pub const VECTOR_VC: u64 = 29;
+const PAGE_NOT_VALIDATED: u64 = 0x404;
+const RED_ZONE: u64 = 128;
+const FLAGS_AT_UPCALL: u64 = 0x202;
+
+pub trait Processor: Memory {
+    /// Makes this vCPU, or all of them, forget the enclave's translations.
+    fn flush(self, everywhere: bool);
+    /// Whether an interrupt waits for Linux.
+    fn is_interrupted(self) -> bool;
+}
+
+/// One of the `EXIT_` values, and its details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exit(pub u64, pub [u64; 3]);
+
+impl Exit {
+    const fn plain(exit: u64) -> Self {
+        Self(exit, [0; 3])
+    }
+}
+
+impl From<NoFrames> for Exit {
+    fn from(_: NoFrames) -> Self {
+        Self::plain(EXIT_NEEDS_FRAMES)
+    }
+}
+
+/// A claimed thread that is counted into its enclave, so that neither can be freed.
+#[derive(Clone, Copy)]
+pub struct Visit<P> {
+    pub enclave: Enclave<P>,
+    pub thread: Thread,
+}
+
+impl<P: Processor> Visit<P> {
+    /// Takes Linux's request. The thread's registers are then in its record.
+    pub fn begin(
+        processor: P,
+        [enclave, thread, signal, argument]: [u64; 4],
+    ) -> Result<Self, Exit> {
+        let thread = Thread::claim(processor, thread).ok_or(Exit::plain(EXIT_BUSY))?;
+        let this = Self::of(processor, thread);
+        if this.enclave.handle != enclave {
+            thread.release(processor);
+            return Err(Exit::plain(EXIT_BUSY));
+        }
+        this.enclave.inside().fetch_add(1, SeqCst);
+        if this.enclave.phase() != Phase::Running {
+            return Err(this.end(Exit::plain(EXIT_BUSY)));
+        }
+        thread.signal().fetch_or(signal, Relaxed);
+        if thread.is_waiting(Waiting::Argument) {
+            thread.set_registers(Registers {
+                rax: argument,
+                ..thread.registers()
+            });
+        }
+        thread.set_waiting(Waiting::Nothing);
+        Ok(this)
+    }
+
+    pub fn of(processor: P, thread: Thread) -> Self {
+        let enclave = Enclave::at(processor, thread.enclave().load(Relaxed));
+        Self { enclave, thread }
+    }
+
+    /// Call once the thread is saved and its page tables are left. Gives what Linux may learn.
+    pub fn end(self, exit: Exit) -> Exit {
+        let is_sealed = self.enclave.openness() == Openness::Sealed;
+        if is_sealed && exit.0 != EXIT_INTERRUPTED {
+            self.enclave.set_phase(Phase::Ended(END_UNSPECIFIED));
+        }
+        let exit = match self.enclave.phase() {
+            Phase::Ended(_) if is_sealed => Exit(EXIT_ENDED, [END_UNSPECIFIED, 0, 0]),
+            Phase::Ended(reason) => Exit(EXIT_ENDED, [reason, 0, 0]),
+            _ => exit,
+        };
+        self.enclave.inside().fetch_sub(1, SeqCst);
+        self.thread.release(self.enclave.memory);
+        exit
+    }
+
+    /// Deals with a trap from ring 3. `address` is that of a page fault.
+    pub fn handle(self, registers: &mut Registers, address: u64) -> Result<(), Exit> {
+        let (vector, error_code) = (registers.vector, registers.error_code);
+        match vector {
+            VECTOR_HV => return Err(Exit::plain(EXIT_INTERRUPTED)),
+            VECTOR_OP => return self.operate(registers),
+            VECTOR_PAGE_FAULT if self.mend(address, error_code)? => return Ok(()),
+            VECTOR_PAGE_FAULT => self.thread.set_upcall([vector, error_code, address]),
+            VECTOR_VC if error_code == PAGE_NOT_VALIDATED => return self.kill(END_MEMORY_TAMPERED),
+            _ => self.thread.set_upcall([vector, error_code, 0]),
+        }
+        Ok(())
+    }
+
+    /// The last step before ring 3: turns the thread to the entry point if an upcall is due.
+    pub fn deliver(self, registers: &mut Registers) -> Result<(), Exit> {
+        if let Phase::Ended(reason) = self.enclave.phase() {
+            return self.kill(reason);
+        }
+        let [bottom, top] = self.thread.stack();
+        let is_nested = bottom < registers.rsp && registers.rsp <= top;
+        let pending = self.thread.upcall();
+        let [vector, error_code, address] = match pending {
+            Some(upcall) => upcall,
+            None if is_nested || self.thread.signal().load(Relaxed) == 0 => return Ok(()),
+            None => [VECTOR_SIGNAL, 0, 0],
+        };
+
+        // Aligned to its own size, the record lies within one page.
+        let size = size_of::<Upcall>() as u64;
+        let above = if is_nested {
+            registers.rsp.saturating_sub(RED_ZONE)
+        } else {
+            top
+        };
+        let place = (above - above % size).saturating_sub(size);
+        let space = self.lock()?;
+        let Some(frame) = self.own_page(&space, place)?.filter(|_| place >= bottom) else {
+            return self.kill(END_BAD_STACK);
+        };
+        let Registers {
+            rip,
+            cs,
+            rflags,
+            rsp,
+            ss,
+            ..
+        } = *registers;
+        let words = &self.enclave.memory.frame(frame)[(place % PAGE_SIZE / 8) as usize..];
+        for (word, value) in words
+            .iter()
+            .zip([vector, error_code, address, rip, cs, rflags, rsp, ss])
+        {
+            word.store(value, Relaxed);
+        }
+        match pending {
+            Some(_) => self.thread.clear_upcall(),
+            None => self.thread.signal().store(0, Relaxed),
+        }
+        registers.rip = self.enclave.entry_point().load(Relaxed);
+        (registers.rsp, registers.rflags) = (place, FLAGS_AT_UPCALL);
+        Ok(())
+    }
+
+    fn kill<T>(self, reason: u64) -> Result<T, Exit> {
+        self.enclave.set_phase(Phase::Ended(reason));
+        Err(Exit::plain(EXIT_ENDED))
+    }
+
+    /// The holder never leaves for Linux with the lock, so the wait is short.
+    fn lock(self) -> Result<Space<P>, Exit> {
+        loop {
+            match self.enclave.try_lock() {
+                Some(space) => return Ok(space),
+                None if self.enclave.memory.is_interrupted() => {
+                    return Err(Exit::plain(EXIT_INTERRUPTED));
+                }
+                None => core::hint::spin_loop(),
+            }
+        }
+    }
+
+    /// The frame behind an address, if that is private and writable.
+    fn own_page(self, space: &Space<P>, address: u64) -> Result<Option<u64>, Exit> {
+        Ok(match self.reach(space, address, PROT_WRITE, false)? {
+            Some(Entry::Frame {
+                kind: Kind::Private,
+                address,
+                ..
+            }) => Some(address),
+            _ => None,
+        })
+    }
+
+    /// Says whether the access that faulted is one that the enclave allows, and can now go ahead.
+    fn mend(self, address: u64, error_code: u64) -> Result<bool, Exit> {
+        const WRITE: u64 = 1 << 1;
+        const FETCH: u64 = 1 << 4;
+        const PROTECTION_KEY: u64 = 1 << 5;
+        let needed = match error_code {
+            _ if error_code & PROTECTION_KEY != 0 => return Ok(false),
+            _ if error_code & FETCH != 0 => PROT_EXECUTE,
+            _ if error_code & WRITE != 0 => PROT_WRITE,
+            _ => PROT_READ | PROT_WRITE | PROT_EXECUTE,
+        };
+        Ok(self.reach(&self.lock()?, address, needed, true)?.is_some())
+    }
+
+    /// Makes a page present, if it has any of the `needed` bits of protection.
+    fn reach(
+        self,
+        space: &Space<P>,
+        address: u64,
+        needed: u64,
+        may_borrow: bool,
+    ) -> Result<Option<Entry>, Exit> {
+        let (page, writes) = (address - address % PAGE_SIZE, needed == PROT_WRITE);
+        if address >= ADDRESS_END || space.find(page).get().protection() & needed == 0 {
+            return Ok(None);
+        }
+        let outside = match space.populate(page)? {
+            Entry::Evicted { .. } => return Err(Exit(EXIT_NEEDS_PAGE, [page, 0, 0])),
+            Entry::Promised { offset, .. } => page.wrapping_add(offset),
+            // Linux knows the place of a page that it has lent for reading.
+            Entry::Frame {
+                kind: Kind::Outside,
+                may_write: false,
+                ..
+            } if writes => 0,
+            Entry::Frame {
+                may_write: false, ..
+            } if writes => return Ok(None),
+            entry => return Ok(Some(entry)),
+        };
+        if !may_borrow {
+            return Ok(None);
+        }
+        self.thread.set_waiting(Waiting::Loan);
+        self.thread.wanted().store(address, Relaxed);
+        Err(Exit(EXIT_NEEDS_LOAN, [page, outside, writes.into()]))
+    }
+}

@@ -1,0 +1,209 @@
+//! The gate, in ring 0 of VMPL2. It enters, pre-empts and saves the threads of enclaves.
+//!
+//! It has no state but each vCPU's own area. The service host builds its page tables, and the
+//! monitor starts it in long mode with its descriptor tables loaded, because #HV can come before
+//! its first instruction.
+
+#![no_std]
+#![no_main]
+#![allow(unsafe_code, reason = "switches address spaces and register state")]
+
+mod entry;
+
+use core::arch::asm;
+use core::sync::atomic::{
+    AtomicU8, AtomicU16, AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
+
+use veil_abi::Level;
+use veil_abi::call::{STATE_DONE, STATE_PENDING};
+use veil_abi::enc::gate::{
+    CPU_AREAS, CPU_DATA_SIZE, CPU_STRIDE, DIRECT_MAP, GateSlot, NOTICE, NOTICE_FRAMES,
+    NOTICE_SLOTS, NOTICE_USES, TSS_SIZE,
+};
+use veil_abi::stop::{REASON_SET, Reason};
+use veil_gate::{Exit, Processor, Visit};
+use veil_space::{Frame, Memory, Registers, Thread};
+
+/// x87, SSE and AVX.
+const VECTOR_COMPONENTS: u32 = 7;
+const SLOT_WORDS: usize = size_of::<GateSlot>() / 8;
+
+/// The top of a vCPU's area.
+#[repr(C)]
+struct Cpu {
+    tss: [u8; TSS_SIZE as usize],
+    /// The thread that is in ring 3, or 0.
+    thread: AtomicU64,
+    own_root: AtomicU64,
+    _unused: [u8; CPU_DATA_SIZE as usize - TSS_SIZE as usize - 17],
+    /// The entry code sets this, the area's last byte, when #HV comes in ring 0.
+    interrupted: AtomicU8,
+}
+
+const _: () = assert!(size_of::<Cpu>() as u64 == CPU_DATA_SIZE);
+
+fn notice(index: usize) -> u64 {
+    // SAFETY: the page is mapped in every address space, and is only ever used as atomics.
+    let words = unsafe { &*(NOTICE as *const Frame) };
+    words[index].load(Acquire)
+}
+
+impl Memory for &Cpu {
+    fn frame(self, address: u64) -> &'static Frame {
+        // SAFETY: all RAM is mapped there, none of it holds an object of the gate, and any bytes
+        // are valid atomics.
+        unsafe { &*((DIRECT_MAP + address) as *const Frame) }
+    }
+
+    fn uses(self) -> &'static [AtomicU16] {
+        let table = (DIRECT_MAP + notice(NOTICE_USES)) as *const AtomicU16;
+        // SAFETY: the service host set this table aside, for good, before the gate first ran.
+        unsafe { core::slice::from_raw_parts(table, notice(NOTICE_FRAMES) as usize) }
+    }
+}
+
+impl Processor for &Cpu {
+    fn flush(self, everywhere: bool) {
+        const WHOLE_ASID: u64 = 1 << 2 | 1 << 3;
+        match everywhere {
+            // SAFETY: INVLPGB and TLBSYNC only drop cached translations.
+            true => unsafe {
+                asm!(".byte 0x0f, 0x01, 0xfe, 0x0f, 0x01, 0xff", in("rax") WHOLE_ASID, in("ecx") 0, in("edx") 0);
+            },
+            false => load_root(current_root()),
+        }
+    }
+
+    fn is_interrupted(self) -> bool {
+        self.interrupted.load(Relaxed) != 0
+    }
+}
+
+fn current_root() -> u64 {
+    let root;
+    // SAFETY: it only fills a register.
+    unsafe { asm!("mov {}, cr3", out(reg) root) };
+    root
+}
+
+fn load_root(root: u64) {
+    // SAFETY: every root that the gate loads has the gate's own mappings in its upper half.
+    unsafe { asm!("mov cr3, {}", in(reg) root) };
+}
+
+/// A request by the GHCB's MSR protocol. The host may resume the gate whenever it likes.
+fn ask_host(request: u64) {
+    const GHCB_MSR: u32 = 0xc001_0130;
+    // SAFETY: the hypervisor can change neither private memory nor registers.
+    unsafe {
+        asm!("wrmsr", "rep vmmcall", in("ecx") GHCB_MSR, in("eax") request as u32, in("edx") request >> 32);
+    }
+}
+
+extern "sysv64" fn stop() -> ! {
+    const TERMINATE: u64 = 0x100;
+    loop {
+        ask_host(TERMINATE | (REASON_SET as u64) << 12 | (Reason::Exception as u64) << 16);
+    }
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    stop()
+}
+
+impl Cpu {
+    /// Empty until Linux has lent the slots.
+    fn slot(&self) -> Option<&'static [AtomicU64; SLOT_WORDS]> {
+        let number = (self as *const Self as u64 - CPU_AREAS) / CPU_STRIDE;
+        let slots = Some(notice(NOTICE_SLOTS)).filter(|&slots| slots != 0)?;
+        self.frame(slots).as_chunks().0.get(number as usize)
+    }
+
+    fn answer(&self, Exit(exit, [first, second, third]): Exit) {
+        let Some([state, _, _, _, results @ ..]) = self.slot() else {
+            return;
+        };
+        for (word, value) in results.iter().zip([exit, first, second, third]) {
+            word.store(value, Relaxed);
+        }
+        state.store(STATE_DONE.into(), Release);
+    }
+
+    /// Goes back to Linux, and stays there until it names a thread that may run.
+    fn await_thread(&self) -> Visit<&Self> {
+        const RUN_VMPL: u64 = 0x016;
+        loop {
+            if let Some([state, thread, signal, argument, _, enclave, ..]) = self.slot()
+                && state.load(Acquire) == STATE_PENDING.into()
+            {
+                let request = [enclave, thread, signal, argument].map(|it| it.load(Relaxed));
+                match Visit::begin(self, request) {
+                    Ok(visit) => return visit,
+                    Err(exit) => self.answer(exit),
+                }
+            }
+            self.interrupted.store(0, Relaxed);
+            ask_host(RUN_VMPL | (Level::Linux as u64) << 32);
+        }
+    }
+
+    /// Nothing of the last thread stays in any register that ring 3 can read.
+    fn enter(&self, Visit { enclave, thread }: Visit<&Self>, registers: &mut Registers) {
+        self.thread.store(thread.handle, Relaxed);
+        self.own_root.store(current_root(), Relaxed);
+        load_root(enclave.root().load(Relaxed));
+        *registers = thread.registers();
+        let [fs, gs, keys] = thread.bases_and_keys();
+        // SAFETY: the gate itself uses none of these registers. The values are what `leave` saved,
+        // or a new thread's, so none of them faults.
+        unsafe {
+            asm!("xrstor64 [{}]", in(reg) thread.vector_state().as_ptr(), in("eax") VECTOR_COMPONENTS, in("edx") 0);
+            asm!(
+                "mov ds, ecx", "mov es, ecx", "mov fs, ecx", "mov gs, ecx",
+                "wrfsbase {}", "wrgsbase {}", "wrpkru",
+                in(reg) fs, in(reg) gs, in("rax") keys, in("ecx") 0, in("edx") 0,
+            );
+        }
+    }
+
+    fn leave(&self, visit: Visit<&Self>, registers: &Registers, exit: Exit) {
+        let (fs, gs, keys);
+        // SAFETY: it writes only the claimed thread's area, which is aligned and large enough.
+        unsafe {
+            asm!("xsave64 [{}]", in(reg) visit.thread.vector_state().as_ptr(), in("eax") VECTOR_COMPONENTS, in("edx") 0);
+            asm!(
+                "rdfsbase {}", "rdgsbase {}", "rdpkru",
+                out(reg) fs, out(reg) gs, out("rax") keys, in("ecx") 0, out("edx") _,
+            );
+        }
+        visit.thread.set_bases_and_keys([fs, gs, keys]);
+        visit.thread.set_registers(*registers);
+        load_root(self.own_root.load(Relaxed));
+        self.thread.store(0, Relaxed);
+        self.answer(visit.end(exit));
+    }
+}
+
+/// Takes the registers of the thread that trapped, and returns with those of the next to run.
+extern "sysv64" fn trap(registers: &mut Registers, cpu: &Cpu, fault_address: u64) {
+    let handle = cpu.thread.load(Relaxed);
+    if handle != 0 {
+        let visit = Visit::of(cpu, Thread::claimed(cpu, handle));
+        let handled = visit.handle(registers, fault_address);
+        let Err(exit) = handled.and_then(|()| visit.deliver(registers)) else {
+            return;
+        };
+        cpu.leave(visit, registers, exit);
+    }
+    loop {
+        let visit = cpu.await_thread();
+        cpu.enter(visit, registers);
+        let Err(exit) = visit.deliver(registers) else {
+            return;
+        };
+        cpu.leave(visit, registers, exit);
+    }
+}

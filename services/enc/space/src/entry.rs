@@ -1,0 +1,216 @@
+//! Page-table entries. One that is not present still says what belongs there, so the tables are the
+//! only record of an enclave's memory.
+
+use veil_abi::enc::{PROT_ALL, PROT_EXECUTE, PROT_WRITE};
+use veil_abi::layout::{C_BIT, PAGE_SIZE};
+
+const PRESENT: u64 = 1 << 0;
+const WRITABLE: u64 = 1 << 1;
+const USER: u64 = 1 << 2;
+const DIRTY: u64 = 1 << 6;
+const PROTECTION_KEY_1: u64 = 1 << 59;
+const NO_EXECUTE: u64 = 1 << 63;
+const ADDRESS: u64 = (1 << C_BIT) - PAGE_SIZE;
+
+// The processor ignores these bits.
+const PROTECTION_SHIFT: u32 = 9;
+const KIND_SHIFT: u32 = 52;
+const MAY_WRITE: u64 = 1 << 54;
+const ABSENT_KIND_SHIFT: u32 = 1;
+const EVICTED: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Private = 1,
+    /// Within a family of forks.
+    Shared = 2,
+    /// Linux's own.
+    Outside = 3,
+}
+
+/// `protection` is the enclave's own choice of `PROT_` bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    Empty,
+    Table(u64),
+    /// Has no frame yet. At any level of the tables, it stands for all the pages below it. Outside
+    /// memory lies `offset` bytes further on in the Linux process.
+    Promised {
+        kind: Kind,
+        protection: u64,
+        offset: u64,
+    },
+    /// Only the ciphertext with this `version`, which is below 2^52, can bring it back.
+    Evicted {
+        protection: u64,
+        version: u64,
+    },
+    /// Without `may_write`, no protection makes it writable.
+    Frame {
+        kind: Kind,
+        protection: u64,
+        address: u64,
+        may_write: bool,
+    },
+}
+
+impl Entry {
+    /// The processor sets this bit. A new entry has it too.
+    pub const ACCESSED: u64 = 1 << 5;
+
+    pub fn decode(bits: u64) -> Self {
+        let protection = bits >> PROTECTION_SHIFT & PROT_ALL;
+        let kind = |number| match number {
+            1 => Kind::Private,
+            2 => Kind::Shared,
+            _ => Kind::Outside,
+        };
+        match (
+            bits & PRESENT,
+            bits >> KIND_SHIFT & 3,
+            bits >> ABSENT_KIND_SHIFT & 7,
+        ) {
+            (PRESENT, 0, _) => Self::Table(bits & ADDRESS),
+            (PRESENT, number, _) => Self::Frame {
+                kind: kind(number),
+                protection,
+                address: bits & ADDRESS,
+                may_write: bits & MAY_WRITE != 0,
+            },
+            (_, _, 0) => Self::Empty,
+            (_, _, EVICTED) => Self::Evicted {
+                protection,
+                version: bits / PAGE_SIZE,
+            },
+            (_, _, number) => Self::Promised {
+                kind: kind(number),
+                protection,
+                offset: bits & !(PAGE_SIZE - 1),
+            },
+        }
+    }
+
+    pub fn encode(self) -> u64 {
+        let when = |condition: bool, bits| if condition { bits } else { 0 };
+        let protection = self.protection();
+        protection << PROTECTION_SHIFT
+            | match self {
+                Self::Empty => 0,
+                Self::Table(address) => address | PRESENT | WRITABLE | USER | Self::ACCESSED,
+                Self::Promised { kind, offset, .. } => offset | (kind as u64) << ABSENT_KIND_SHIFT,
+                Self::Evicted { version, .. } => {
+                    (version * PAGE_SIZE) | EVICTED << ABSENT_KIND_SHIFT
+                }
+                Self::Frame {
+                    kind,
+                    address,
+                    may_write,
+                    ..
+                } => {
+                    (address | 1 << C_BIT | PRESENT | Self::ACCESSED | DIRTY)
+                        | (kind as u64) << KIND_SHIFT
+                        | when(may_write, MAY_WRITE)
+                        | when(protection != 0, USER)
+                        | when(may_write && protection & PROT_WRITE != 0, WRITABLE)
+                        | when(protection == PROT_EXECUTE, PROTECTION_KEY_1)
+                        | when(protection & PROT_EXECUTE == 0, NO_EXECUTE)
+                }
+            }
+    }
+
+    /// The RMP does not let outside memory be executed, and so neither may its entry.
+    pub fn protection(self) -> u64 {
+        match self {
+            Self::Empty | Self::Table(_) => 0,
+            Self::Promised {
+                kind, protection, ..
+            }
+            | Self::Frame {
+                kind, protection, ..
+            } if kind == Kind::Outside => protection & !PROT_EXECUTE,
+            Self::Promised { protection, .. }
+            | Self::Evicted { protection, .. }
+            | Self::Frame { protection, .. } => protection,
+        }
+    }
+
+    pub fn with_protection(mut self, new: u64) -> Self {
+        if let Self::Promised { protection, .. }
+        | Self::Evicted { protection, .. }
+        | Self::Frame { protection, .. } = &mut self
+        {
+            *protection = new;
+        }
+        self
+    }
+
+    /// A frame that is the enclave's alone.
+    pub fn private(address: u64, protection: u64) -> Self {
+        Self::Frame {
+            kind: Kind::Private,
+            protection,
+            address,
+            may_write: true,
+        }
+    }
+
+    /// Whether Linux or another enclave has a part in the page. Only the service unmaps those.
+    pub fn involves_others(self) -> bool {
+        match self {
+            Self::Evicted { .. } => true,
+            Self::Frame { kind, .. } => kind != Kind::Private,
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KINDS: [Kind; 3] = [Kind::Private, Kind::Shared, Kind::Outside];
+
+    #[test]
+    fn every_entry_survives_encoding() {
+        let (protection, address, offset) =
+            (3, (1 << 41) - PAGE_SIZE, 0_u64.wrapping_sub(PAGE_SIZE));
+        let version = (1 << 52) - 1;
+        let plain = [
+            Entry::Empty,
+            Entry::Table(address),
+            Entry::Evicted {
+                protection,
+                version,
+            },
+        ];
+        let promised = KINDS.map(|kind| Entry::Promised {
+            kind,
+            protection,
+            offset,
+        });
+        let frames = KINDS.map(|kind| Entry::Frame {
+            kind,
+            protection,
+            address,
+            may_write: false,
+        });
+        for entry in [plain, promised, frames].concat() {
+            assert_eq!(Entry::decode(entry.encode()), entry);
+        }
+    }
+
+    #[test]
+    fn no_protection_gives_more_than_the_frame_allows() {
+        for protection in 0..=PROT_ALL {
+            let lent = Entry::Frame {
+                kind: Kind::Outside,
+                protection,
+                address: 0,
+                may_write: false,
+            };
+            assert_eq!(lent.encode() & (WRITABLE | NO_EXECUTE), NO_EXECUTE);
+        }
+        let own = Entry::private(0, PROT_ALL).encode();
+        assert_eq!(own & (WRITABLE | NO_EXECUTE), WRITABLE);
+    }
+}

@@ -1,0 +1,248 @@
+//! The enc service: it builds enclaves from frames that Linux donates, and measures, attests,
+//! evicts, forks and wipes them. The gate runs their threads.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+mod books;
+mod building;
+mod claim;
+mod eviction;
+mod fork;
+mod keys;
+mod loans;
+mod requests;
+mod roster;
+mod store;
+mod teardown;
+mod vault;
+pub mod vault_keys;
+mod words;
+
+use core::fmt;
+use core::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
+
+use spin::{Mutex, Once};
+use veil_abi::call::SERVICE_ENC;
+use veil_abi::enc::owner::{
+    Addressee, OWNER_LIST, OWNER_PROVISION, OWNER_PROVISION_ROOT, OWNER_READ_STATE, OWNER_SET_STATE,
+};
+use veil_abi::enc::service::*;
+use veil_service::{Error, Event, Gate, Host, Reply, Role, Service, Startup};
+use veil_space::{Frame, Memory};
+use zerocopy::FromBytes;
+use zeroize::Zeroizing;
+
+use crate::eviction::Pager;
+use crate::roster::Roster;
+use crate::store::Store;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Frames(&'static dyn Gate);
+
+impl Memory for Frames {
+    fn frame(self, address: u64) -> &'static Frame {
+        self.0.frame(address)
+    }
+
+    fn uses(self) -> &'static [AtomicU16] {
+        self.0.uses()
+    }
+}
+
+pub struct Enc {
+    gate: &'static dyn Gate,
+    host: &'static dyn Host,
+    pager: Pager,
+    roster: Mutex<Roster>,
+    store: Mutex<Store>,
+    owner_root: Once<Zeroizing<[u8; 32]>>,
+    /// Held while a frame's count of loans and its state change together.
+    loans: Mutex<()>,
+    frames: AtomicU64,
+    borrowed_frames: AtomicU64,
+}
+
+/// Frames on their way to or from Linux.
+struct Batch {
+    frames: [u64; ENC_MAX_FRAMES],
+    count: usize,
+}
+
+impl Batch {
+    fn new() -> Self {
+        Self {
+            frames: [0; _],
+            count: 0,
+        }
+    }
+
+    /// Frame 0 stands for none in every list, and Linux never has it to give.
+    fn parse(list: &[u8], limit: usize) -> Result<Self, Error> {
+        let (words, rest) = list.as_chunks();
+        let mut batch = Self::new();
+        if words.len() > limit || !rest.is_empty() || words.contains(&[0; 8]) {
+            return Err(Error::BAD_REQUEST);
+        }
+        words
+            .iter()
+            .for_each(|&word| batch.push(u64::from_le_bytes(word)));
+        Ok(batch)
+    }
+
+    fn push(&mut self, frame: u64) {
+        self.frames[self.count] = frame;
+        self.count += 1;
+    }
+
+    fn is_full(&self) -> bool {
+        self.count == ENC_MAX_FRAMES
+    }
+}
+
+impl core::ops::Deref for Batch {
+    type Target = [u64];
+
+    fn deref(&self) -> &[u64] {
+        &self.frames[..self.count]
+    }
+}
+
+impl Enc {
+    fn memory(&self) -> Frames {
+        Frames(self.gate)
+    }
+
+    fn take(&self, frames: &[u64]) -> Result<(), Error> {
+        self.gate.take(frames)?;
+        self.frames.fetch_add(frames.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    fn give_back(&self, frames: &[u64], wipe: bool) {
+        self.gate.give_back(frames, wipe);
+        self.frames.fetch_sub(frames.len() as u64, Relaxed);
+    }
+
+    fn announce(&self, fields: fmt::Arguments<'_>) {
+        self.host.announce(&Event {
+            source: Self::NAME,
+            fields,
+        });
+    }
+}
+
+/// Shows bytes in the log.
+struct Hex<'a>(&'a [u8]);
+
+impl fmt::Display for Hex<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl Service for Enc {
+    const NAME: &'static str = "enc";
+    const ID: u32 = SERVICE_ENC;
+
+    fn start(startup: &mut dyn Startup) -> Result<Self, &'static str> {
+        let host = startup.host();
+        Ok(Self {
+            gate: startup
+                .take_gate()
+                .ok_or("the gate is taken, or has no memory")?,
+            host,
+            pager: Pager::new(host).ok_or("there is no randomness")?,
+            roster: Mutex::default(),
+            store: Mutex::new(Store::new(startup).ok_or("there is no memory for secrets")?),
+            owner_root: Once::new(),
+            loans: Mutex::new(()),
+            frames: AtomicU64::new(0),
+            borrowed_frames: AtomicU64::new(0),
+        })
+    }
+
+    fn call(&self, call: u32, request: &[u8], reply: &mut Reply<'_>) -> Result<(), Error> {
+        if call > ENC_CLIENT {
+            return Err(Error::NO_CALL);
+        }
+        let (request, list) =
+            EncRequest::read_from_prefix(request).map_err(|_| Error::BAD_REQUEST)?;
+        let done = EncReply::default();
+        match call {
+            ENC_LEND_SLOTS if request.address == 0 => return Err(Error::BAD_REQUEST),
+            ENC_LEND_SLOTS => {
+                return self
+                    .gate
+                    .accept_slots(request.address)
+                    .and(reply.push(&done));
+            }
+            ENC_CREATE => return self.create(request.argument, list).and(reply.push(&done)),
+            ENC_DESTROY => return self.destroy(self.claim(request.enclave)?, reply),
+            _ => (),
+        }
+        let enclave = &mut self.claim(request.enclave)?;
+        let answer = match call {
+            ENC_DONATE => self.donate(enclave, list).map(|()| done),
+            ENC_ADD => self.add(enclave, &request, list).map(|()| done),
+            ENC_START => self.start_enclave(enclave, &request, list),
+            ENC_SERVE => self.serve(enclave, request.argument),
+            ENC_DECLINE => self.decline(enclave, request.argument).map(|()| done),
+            ENC_FORK => self.fork(enclave, &request),
+            ENC_RESTORE => self.restore(enclave, list).map(|()| done),
+            ENC_LEND => self.lend(enclave, &request, list),
+            ENC_RECALL => self.recall(enclave, &request).map(|()| done),
+            ENC_SHRINK => return self.shrink(enclave, request.pages, reply),
+            ENC_EVICT => return self.evict(enclave, request.pages, reply),
+            _ => return self.answer_client(enclave, list, reply),
+        };
+        reply.push(&answer?)
+    }
+
+    fn owner_call(
+        &self,
+        role: Role,
+        call: u32,
+        request: &[u8],
+        reply: &mut Reply<'_>,
+    ) -> Result<(), Error> {
+        let addressed = || Addressee::read_from_prefix(request).map_err(|_| Error::BAD_REQUEST);
+        match call {
+            OWNER_LIST => self.roster.lock().list(self.memory(), reply),
+            OWNER_READ_STATE => reply.push(&self.store.lock().state(&addressed()?.0)),
+            OWNER_PROVISION | OWNER_PROVISION_ROOT | OWNER_SET_STATE if role != Role::Owner => {
+                Err(Error::DENIED)
+            }
+            OWNER_PROVISION => {
+                let (addressee, secret) = addressed()?;
+                self.store.lock().put_secret(&addressee, secret)?;
+                self.announce(format_args!(
+                    "op=provision measurement={}",
+                    Hex(&addressee.measurement)
+                ));
+                Ok(())
+            }
+            OWNER_PROVISION_ROOT => self.accept_root(request),
+            OWNER_SET_STATE => {
+                let (addressee, state) = addressed()?;
+                let state: &[u8; 64] = state.try_into().map_err(|_| Error::BAD_REQUEST)?;
+                let mut store = self.store.lock();
+                match store.state(&addressee) == *state {
+                    true => Ok(()),
+                    false => store.swap_state(&addressee, &[0; _], state),
+                }
+            }
+            _ => Err(Error::NO_CALL),
+        }
+    }
+
+    fn status(&self, report: &mut dyn FnMut(&str, &dyn fmt::Display)) {
+        let roster = self.roster.lock();
+        report("enclaves", &roster.count);
+        report("created", &roster.created);
+        report("frames", &self.frames.load(Relaxed));
+        report("borrowed_frames", &self.borrowed_frames.load(Relaxed));
+        report("evictions", &self.pager.evictions());
+        report("owner_root", &self.owner_root.is_completed());
+    }
+}

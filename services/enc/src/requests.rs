@@ -1,0 +1,162 @@
+//! What an enclave's own threads ask of the service. The request lies in the thread's record and in
+//! the enclave's memory, so Linux only says when it is answered.
+
+use sha2::{Digest, Sha256};
+use veil_abi::enc::identity::{QUOTE_LABEL, QUOTE_MAGIC, Quote, Statement};
+use veil_abi::enc::inside::*;
+use veil_abi::enc::owner::Addressee;
+use veil_abi::enc::service::EncReply;
+use veil_abi::enc::{ADDRESS_END, PROT_WRITE};
+use veil_service::{Error, Reply};
+use veil_space::{
+    Entry, Frame, Kind, Openness, PAGE_SIZE, Phase, Space, Thread, Waiting, range_end,
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::claim::Claimed;
+use crate::words::{self, Page};
+use crate::{Enc, Frames};
+
+pub fn finish(thread: Thread, result: u64) {
+    let mut registers = thread.registers();
+    registers.finish_op(result);
+    thread.set_registers(registers);
+    thread.set_waiting(Waiting::Nothing);
+}
+
+fn first<T: FromBytes>(page: &Page) -> T {
+    let (value, _) = T::read_from_prefix(page)
+        .ok()
+        .expect("every request fits in a page");
+    value
+}
+
+/// Adds what fits of some pieces' bytes, from an offset on.
+fn push_from(reply: &mut Reply<'_>, pieces: &[&[u8]], offset: u64) -> Result<(), Error> {
+    let mut offset = offset as usize;
+    for piece in pieces {
+        let rest = piece.get(offset..).unwrap_or_default();
+        reply.push(&rest[..rest.len().min(reply.room())])?;
+        offset = offset.saturating_sub(piece.len());
+    }
+    Ok(())
+}
+
+impl Enc {
+    /// The frame of a page that is private, present and writable.
+    pub(crate) fn own_page(&self, space: &Space<Frames>, address: u64) -> Option<&'static Frame> {
+        match (address < ADDRESS_END).then(|| space.find(address).get())? {
+            Entry::Frame {
+                kind: Kind::Private,
+                protection,
+                address,
+                ..
+            } if protection & PROT_WRITE != 0 => Some(self.gate.frame(address)),
+            _ => None,
+        }
+    }
+
+    /// Where it does nothing, the thread asks again, and the gate sees to what is missing.
+    pub(crate) fn serve(&self, enclave: &mut Claimed, thread: u64) -> Result<EncReply, Error> {
+        let nothing = EncReply::default();
+        // A request from before a vault was sealed could have the client's data in it by now.
+        if enclave.phase() != Phase::Running || enclave.openness() == Openness::Sealed {
+            return Ok(nothing);
+        }
+        let thread = enclave.thread(thread)?;
+        if !thread.is_waiting(Waiting::Service) {
+            return Ok(nothing);
+        }
+        let (space, registers) = (enclave.space()?, thread.registers());
+        if registers.rax == OP_MAP {
+            let end = range_end(registers.rdi, registers.rsi).ok_or(Error::BAD_REQUEST)?;
+            let unmap = |entry: Entry| {
+                if entry.involves_others() {
+                    Entry::Empty
+                } else {
+                    entry
+                }
+            };
+            let reached = self.rewrite(&space, registers.rdi..end, unmap);
+            let pages = (reached - registers.rdi) / PAGE_SIZE;
+            return Ok(EncReply {
+                address: registers.rdi,
+                pages,
+                ..nothing
+            });
+        }
+
+        let Some(frame) = self.own_page(&space, registers.rdi) else {
+            return Ok(nothing);
+        };
+        let mut request: Page = [0; _];
+        words::read(frame, &mut request);
+        if registers.rax == OP_RECEIVE {
+            return self.close_vault(enclave, &space, *thread, first(&request));
+        }
+        let mut buffer: Page = [0; _];
+        let mut reply = Reply::new(&mut buffer);
+        let answered = self.answer(enclave, registers.rax, &request, registers.rsi, &mut reply);
+        words::write(frame, reply.bytes());
+        finish(
+            *thread,
+            answered.map_or_else(|error| error, |()| reply.bytes().len() as u64),
+        );
+        Ok(nothing)
+    }
+
+    fn answer(
+        &self,
+        enclave: &mut Claimed,
+        op: u64,
+        request: &Page,
+        offset: u64,
+        reply: &mut Reply<'_>,
+    ) -> Result<(), u64> {
+        let identity = &mut enclave.books.identity;
+        let addressee = Addressee {
+            measurement: identity.measurement,
+            name: first(request),
+        };
+        let result = match op {
+            OP_IDENTITY => reply.push(identity),
+            OP_QUOTE => {
+                let statement = Statement {
+                    magic: QUOTE_MAGIC,
+                    identity: *identity,
+                    data: first(request),
+                };
+                let signature = self.host.sign(QUOTE_LABEL, statement.as_bytes());
+                reply.push(&Quote {
+                    statement,
+                    signature,
+                })
+            }
+            OP_VM_EVIDENCE => push_from(reply, &self.host.evidence(), offset),
+            OP_KEY => reply.push(&*self.derive_key(identity, &first(request))?),
+            OP_SECRET => push_from(
+                reply,
+                &[self.store.lock().secret(&addressee).ok_or(ERROR_NO_KEY)?],
+                offset,
+            ),
+            OP_EXTEND => {
+                let extended =
+                    Sha256::new_with_prefix(identity.register)
+                        .chain_update(first::<[u8; 32]>(request));
+                identity.register = extended.finalize().into();
+                Ok(())
+            }
+            OP_READ_STATE => reply.push(&self.store.lock().state(&addressee)),
+            OP_SWAP_STATE => {
+                let StateSwap { old, new, .. } = first(request);
+                self.store.lock().swap_state(&addressee, &old, &new)
+            }
+            _ => Err(Error::NO_CALL),
+        };
+        result.map_err(|error| match error {
+            Error::DENIED => ERROR_CHANGED,
+            Error::FULL => ERROR_FULL,
+            _ => ERROR_BAD_REQUEST,
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! The end of an enclave: once no vCPU is inside, all its frames are wiped and go back to Linux.
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use veil_abi::enc::service::{ENC_MAX_FRAMES, EncReply};
+use veil_abi::enc::{ADDRESS_END, END_UNSPECIFIED};
+use veil_service::{Error, Reply};
+use veil_space::{
+    Entry, Frame, Kind, Memory, Openness, PAGE_SIZE, Phase, Slot, Space, Thread,
+    USE_CLAIMED_ENCLAVE, USE_CLAIMED_THREAD, USE_CONDEMNED,
+};
+
+use crate::claim::Claimed;
+use crate::{Batch, Enc, Frames};
+
+const TAKING_APART: u64 = 1;
+const SWEEPING: u64 = 2;
+/// How many entries of the table of uses one step of a sweep looks at.
+const SWEEP: usize = 1 << 16;
+
+/// The slot at `address`; or, if that is empty, the next one in its table that is not, or the last.
+/// Gives an address within it too, which is below `ADDRESS_END` if the slot is not empty.
+pub fn next_used(space: &Space<Frames>, address: u64) -> (u64, Slot) {
+    let Slot { cells, span } = space.find(address);
+    let within = cells
+        .len()
+        .min((ADDRESS_END - 1 - (address - address % span)) as usize / span as usize + 1);
+    let empty = cells[..within - 1]
+        .iter()
+        .take_while(|cell| cell.load(Relaxed) == 0)
+        .count() as u64;
+    let address = if empty == 0 {
+        address
+    } else {
+        address - address % span + empty * span
+    };
+    (address, space.find(address))
+}
+
+/// One step's worth of what an enclave had.
+struct Remains<'a> {
+    enc: &'a Enc,
+    own: Batch,
+    lent: Batch,
+    /// Entries and frames dealt with. Each step but the last has the same number.
+    count: usize,
+}
+
+impl Remains<'_> {
+    fn is_full(&self) -> bool {
+        self.count == ENC_MAX_FRAMES
+    }
+
+    fn add(&mut self, kind: Kind, frame: u64) {
+        self.count += 1;
+        match kind {
+            Kind::Outside => self.lent.push(frame),
+            Kind::Shared if !self.enc.count_down(frame) => (),
+            _ => self.own.push(frame),
+        }
+    }
+
+    /// Empties a table, and says whether it got to the end.
+    fn drain(&mut self, cells: &[core::sync::atomic::AtomicU64]) -> bool {
+        for cell in cells.iter().filter(|cell| cell.load(Relaxed) != 0) {
+            let (kind, frame) = match Entry::decode(cell.load(Relaxed)) {
+                Entry::Table(table) if !self.drain(self.enc.gate.frame(table)) => return false,
+                Entry::Table(table) => (Kind::Private, table),
+                Entry::Frame { kind, address, .. } => (kind, address),
+                _ => continue,
+            };
+            if self.is_full() {
+                return false;
+            }
+            self.add(kind, frame);
+            cell.store(0, Relaxed);
+        }
+        true
+    }
+
+    /// Says whether nothing is left but the record and the top table.
+    fn gather(&mut self, space: &Space<Frames>) -> bool {
+        let enclave = space.enclave;
+        let root: &Frame = enclave.memory.frame(enclave.root().load(Relaxed));
+        if !self.drain(&root[..256]) {
+            return false;
+        }
+        while !self.is_full()
+            && let Ok(frame) = space.take()
+        {
+            self.add(Kind::Private, frame);
+        }
+        // A vCPU that has claimed a thread may be about to read the record.
+        while !self.is_full()
+            && let Some(thread) = Thread::claim(enclave.memory, enclave.threads().load(Relaxed))
+        {
+            enclave
+                .threads()
+                .store(thread.previous().load(Relaxed), Relaxed);
+            enclave
+                .memory
+                .change_use(thread.handle, USE_CLAIMED_THREAD, 0);
+            self.add(Kind::Private, thread.handle);
+        }
+        !self.is_full() && enclave.threads().load(Relaxed) == 0
+    }
+}
+
+impl Enc {
+    pub(crate) fn destroy(&self, mut enclave: Claimed, reply: &mut Reply<'_>) -> Result<(), Error> {
+        enclave.set_phase(Phase::Ended(END_UNSPECIFIED));
+        enclave.require_empty()?;
+        let mut remains = Remains {
+            enc: self,
+            own: Batch::new(),
+            lent: Batch::new(),
+            count: 0,
+        };
+        let mut is_done = match enclave.books.teardown {
+            SWEEPING => self.sweep(&mut enclave, &mut remains.own),
+            _ => {
+                let space = enclave.remains()?;
+                enclave.books.teardown = TAKING_APART;
+                let is_done = remains.gather(&space);
+                match enclave.openness() {
+                    Openness::Sealed => self.condemn(&mut enclave, &mut remains.own, is_done),
+                    _ => is_done,
+                }
+            }
+        };
+        self.end_loans(&remains.lent);
+
+        let mut frames = remains.own;
+        is_done &= frames.len() + 2 <= ENC_MAX_FRAMES;
+        if is_done {
+            frames.push(enclave.root().load(Relaxed));
+            frames.push(enclave.handle);
+            self.roster.lock().remove(self.memory(), enclave.handle);
+            self.memory()
+                .change_use(enclave.handle, USE_CLAIMED_ENCLAVE, 0);
+            core::mem::forget(enclave);
+        }
+        self.give_back(&frames, true);
+        reply.push(&EncReply {
+            incomplete: (!is_done).into(),
+            ..EncReply::default()
+        })?;
+        reply.push(&*frames)
+    }
+
+    /// A vault's program decides the order of the frames in its tables and its pool. So they are
+    /// only marked here, and a sweep gives them back in the order of their addresses.
+    fn condemn(&self, enclave: &mut Claimed, frames: &mut Batch, is_last: bool) -> bool {
+        for &frame in frames.iter() {
+            self.gate.frame(frame)[0].store(enclave.handle, SeqCst);
+            self.memory().change_use(frame, 0, USE_CONDEMNED);
+        }
+        *frames = Batch::new();
+        if is_last {
+            (enclave.books.teardown, enclave.books.cursor) = (SWEEPING, 0);
+        }
+        false
+    }
+
+    fn sweep(&self, enclave: &mut Claimed, frames: &mut Batch) -> bool {
+        // Two sweeps at once could look into a frame that the other has just given back.
+        let _alone = self.loans.lock();
+        let uses = self.gate.uses();
+        let start = enclave.books.cursor as usize;
+        for (index, entry) in uses.iter().enumerate().skip(start).take(SWEEP) {
+            if frames.is_full() {
+                return false;
+            }
+            let frame = index as u64 * PAGE_SIZE;
+            if entry.load(SeqCst) == USE_CONDEMNED
+                && self.gate.frame(frame)[0].load(SeqCst) == enclave.handle
+            {
+                entry.store(0, SeqCst);
+                frames.push(frame);
+            }
+            enclave.books.cursor += 1;
+        }
+        enclave.books.cursor == uses.len() as u64
+    }
+}

@@ -46,7 +46,7 @@ pub struct Manifest<'a> {
     pub pinned: Vec<(&'a str, &'a Hash)>,
     pub protected: Vec<Protected<'a>>,
     pub max_threads: Option<u64>,
-    /// The most bytes of private, writable mappings in one process.
+    /// The most bytes that one process may have in its enclave. Linux enforces it.
     pub max_memory: Option<u64>,
     /// The compiled `[confine]` section, or nothing.
     pub confine: &'a [u8],

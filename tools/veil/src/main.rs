@@ -5,6 +5,8 @@ mod device;
 mod folders;
 mod init;
 mod relay;
+mod run;
+mod sigpipe;
 mod status;
 
 use std::io::{self, Read, Write};
@@ -27,6 +29,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Run an unmodified program in an enclave
+    Run(run::Options),
     /// Call a service with standard input as the request, and print its reply
     Call {
         /// A name that `veil status` shows, or a number
@@ -49,6 +53,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Status { json } => print_status(json),
         Command::Call { service, call } => make_call(&service, call),
+        Command::Run(options) => return run::run(&options),
         Command::Relay => relay::run(),
         Command::Init { agent } => init::run(agent),
     };

@@ -17,9 +17,14 @@ static BASE: AtomicU64 = AtomicU64::new(0);
 const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
 const UNCOMMITTED: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
+const STACK_SIZE: u64 = 256 << 10;
+/// The host's stacks are reserved with the arena and lie past its end. Linux would put them in any
+/// hole, and a failed mapping can leave one in the arena for a moment.
+const STACKS_SIZE: u64 = (MAX_THREADS as u64 + 1) * STACK_SIZE;
+
 /// Gives 0 or an error. All else in this module needs it to have succeeded.
 pub fn reserve() -> i64 {
-    let arguments = [0, ARENA_SIZE, 0, UNCOMMITTED.into(), u64::MAX];
+    let arguments = [0, ARENA_SIZE + STACKS_SIZE, 0, UNCOMMITTED.into(), u64::MAX];
     // SAFETY: Linux picks unused addresses.
     let base = unsafe { sys::call(__NR_mmap, &arguments) };
     if base < 0 {
@@ -62,6 +67,15 @@ pub fn open_data(slot: usize) -> i64 {
     let result = fill(offset, DATA_SIZE, READ_WRITE, UNCOMMITTED);
     populate(offset, if slot == 0 { 16 } else { 2 });
     result
+}
+
+/// Gives the top of a slot's stack, or of the worker's for [`MAX_THREADS`]; or else an error.
+pub fn open_stack(slot: usize) -> i64 {
+    let bottom = ARENA_SIZE + slot as u64 * STACK_SIZE;
+    match fill(bottom + PAGE, STACK_SIZE - PAGE, READ_WRITE, UNCOMMITTED) {
+        0 => at(bottom + STACK_SIZE) as i64,
+        error => error,
+    }
 }
 
 /// Pages that are present are lent in one batch.

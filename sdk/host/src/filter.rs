@@ -14,6 +14,10 @@ pub trait Filter: Sync {
 
     /// Judges any other request. A refusal is an `errno`.
     fn permits(&self, request: &Request) -> Result<(), u32>;
+
+    /// Gives the result of `fork`, in both processes, or an error in its place. The enclave has
+    /// forked already, without asking.
+    fn fork(&self, fork: &dyn Fn() -> i64) -> i64;
 }
 
 pub static FILTER: Once<&'static dyn Filter> = Once::new();

@@ -5,6 +5,7 @@
 use linux_raw_sys::errno::EINTR;
 use linux_raw_sys::general::*;
 
+use crate::filter::FILTER;
 use crate::hidden::{DEVICE, PARENT};
 use crate::sys::{self, address, failure};
 use crate::{threads, worker};
@@ -38,7 +39,8 @@ impl Fork {
         let has_pipe = self.is_vfork && unsafe { sys::call(__NR_pipe2, &arguments) } == 0;
         let [reading, writing] = ends.map(u64::from);
         // SAFETY: the child has memory of its own, and the host has no locks.
-        self.child = unsafe { sys::call(__NR_clone, &[self.exit_signal]) };
+        let fork = || unsafe { sys::call(__NR_clone, &[self.exit_signal]) };
+        self.child = FILTER.get().map_or_else(fork, |filter| filter.fork(&fork));
         if self.child != 0 {
             sys::close(copy);
             if has_pipe {

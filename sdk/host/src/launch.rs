@@ -54,7 +54,6 @@ impl core::error::Error for Error {}
 /// An enclave that has not yet run. A process can have one, and must have a single thread.
 pub struct Launch {
     settings: Settings,
-    thread: u64,
     greeting: Greeting,
     has_variables: bool,
 }
@@ -70,8 +69,8 @@ impl Launch {
         checked(arena::reserve()).map_err(Error::Arena)?;
         Ok(Self {
             settings: image.settings(),
-            thread,
             greeting: Greeting {
+                thread,
                 open_descriptors,
                 ..Greeting::default()
             },
@@ -135,7 +134,7 @@ impl Launch {
             .map(|number| unsafe { sys::call(number, &[]) } as u64);
         // SAFETY: the slot's data is aligned, and nothing else uses it yet.
         unsafe { (arena::data(0).start as *mut Greeting).write(*greeting) };
-        threads::run_first(self.thread, self.settings.max_threads)
+        threads::run_first(greeting.thread, self.settings.max_threads)
     }
 }
 

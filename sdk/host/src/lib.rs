@@ -17,7 +17,7 @@ mod launch;
 mod serve;
 mod signals;
 mod symbols;
-mod sys;
+pub mod sys;
 mod threads;
 mod worker;
 

@@ -134,22 +134,6 @@ pub fn print_line(text: fmt::Arguments) {
     print_at(address(&line.0), line.1 as u64 + 1);
 }
 
-const STACK_SIZE: u64 = 256 << 10;
-
-/// Gives the top of a new stack with a guard page, or an error.
-pub fn new_stack() -> i64 {
-    let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
-    let arguments = [0, STACK_SIZE, protection.into(), flags.into(), u64::MAX];
-    // SAFETY: Linux picks unused addresses.
-    let bottom = unsafe { call(__NR_mmap, &arguments) };
-    if bottom < 0 {
-        return bottom;
-    }
-    // SAFETY: nothing uses the page.
-    unsafe { call(__NR_mprotect, &[bottom as u64, PAGE, PROT_NONE.into()]) };
-    bottom + STACK_SIZE as i64
-}
-
 const THREAD_FLAGS: u32 = CLONE_VM
     | CLONE_FS
     | CLONE_FILES
@@ -162,7 +146,7 @@ const THREAD_FLAGS: u32 = CLONE_VM
 /// Starts a thread. `id` holds its ID from before it starts until it has ended.
 ///
 /// # Safety
-/// `stack` must be from [`new_stack`], and not in use.
+/// `stack` must be the top of a stack that is not in use.
 #[unsafe(naked)]
 pub unsafe extern "C" fn spawn(
     argument: usize,

@@ -119,7 +119,7 @@ fn spawn_into(index: usize, thread: u64, mask: u64) -> i64 {
         if arena::open_data(index) < 0 {
             return failure(EAGAIN);
         }
-        let stack @ 0.. = sys::new_stack() else {
+        let stack @ 0.. = arena::open_stack(index) else {
             return failure(EAGAIN);
         };
         slot.stack.store(stack as u64, Relaxed);

@@ -109,7 +109,7 @@ fn start() {
         return;
     }
     if STACK.load(Relaxed) == 0 {
-        let stack @ 0.. = sys::new_stack() else {
+        let stack @ 0.. = arena::open_stack(veil_window::MAX_THREADS) else {
             return;
         };
         STACK.store(stack as u64, Relaxed);

@@ -107,6 +107,8 @@ pub const ATTENTION_END: u32 = 1 << 1;
 #[repr(C)]
 pub struct Greeting {
     pub process: u64,
+    /// The gate's name for the first thread.
+    pub thread: u64,
     /// The real and effective user, then the real and effective group.
     pub ids: [u64; 4],
     pub blocked_signals: u64,

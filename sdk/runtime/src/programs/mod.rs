@@ -1,0 +1,44 @@
+//! What `veil run` adds to the runtime: loading programs, and holding their files to the manifest.
+//!
+//! All of it protects the program from Linux. None of it binds a program that attacks its runtime.
+
+mod action;
+mod elf;
+mod exec;
+mod linux;
+mod open;
+mod pages;
+mod paths;
+mod pinned;
+mod protected;
+mod status;
+mod storage;
+mod transfer;
+
+use ::veil_calls::Call;
+use linux_raw_sys::general::*;
+use spin::Once;
+use veil_manifest::Manifest;
+
+use crate::entry::Frame;
+use crate::errno::Result;
+pub use exec::start;
+pub use open::{closed, copied};
+pub use protected::exiting;
+
+static MANIFEST: Once<Manifest> = Once::new();
+
+pub fn manifest() -> &'static Manifest<'static> {
+    MANIFEST.call_once(|| Manifest::from_bytes(pages::manifest()).expect("it is measured"))
+}
+
+/// Gives nothing for a call that is the same as in any other enclave.
+pub fn intercept(call: &Call, frame: &mut Frame) -> Option<Result> {
+    let [a, b, c, d, e, _] = call.args;
+    match u32::try_from(call.number).ok()? {
+        __NR_execve => Some(exec::replace(frame, AT_FDCWD, a, [b, c], 0)),
+        __NR_execveat => Some(exec::replace(frame, a as i32, b, [c, d], e as u32)),
+        _ if manifest().pins() => paths::intercept(call).or_else(|| open::intercept(call)),
+        _ => paths::intercept_unpinned(call),
+    }
+}

@@ -1,6 +1,6 @@
 //! The channel between a vault's client and the enc service, through any relay.
 //!
-//! The client sends one message and gets one answer. Each message starts with a [`Header`]. The
+//! The client sends one message and gets one answer, in frames as on the owner's channel. Each message starts with a [`Header`]. The
 //! client checks the [`Offer`], and encapsulates to its key by HPKE in base mode (P-384,
 //! HKDF-SHA384, AES-256-GCM), with the [`Terms`] as the info. Pieces of input and of output are then
 //! sealed by AES-256-GCM under two exported keys, with their offset as the nonce and their header as
@@ -19,6 +19,9 @@ pub const PIECE_SIZE: usize = 0x4000;
 pub const CLIENT_VERSION: u8 = 1;
 /// The label under which the VM's attested key signs the terms.
 pub const TERMS_LABEL: &str = "vault terms";
+
+/// The relay puts this byte before an answer. For a refusal it sends another byte alone.
+pub const RELAYED: u8 = 0;
 
 /// Takes 32 random bytes, and gives an [`Offer`] and then the VM's evidence.
 pub const KIND_HELLO: u8 = 1;

@@ -49,10 +49,19 @@ enum Command {
         #[command(flatten)]
         target: TargetOptions,
     },
+    /// Encrypt and read protected directories, and keep their states
+    #[command(subcommand)]
+    Files(commands::files::Command),
     /// Sign kernel modules, and check them as the VM will
     #[command(subcommand)]
     Module(module::Command),
-    /// Make keys for readers of the log
+    /// Measure, sign, provision and verify enclaves
+    #[command(subcommand)]
+    Enclave(commands::enclave::Command),
+    /// Be the client of a vault
+    #[command(subcommand)]
+    Sandbox(commands::sandbox::Command),
+    /// Make keys for readers of the log, and for signers of enclaves
     #[command(subcommand)]
     Key(key::Command),
 }
@@ -99,6 +108,9 @@ impl Cli {
             Command::Measure(options) => measure::run(project, &options)?,
             Command::Attest(options) => attest::run(project, &options)?,
             Command::Call(options) => call::run(project, &options)?,
+            Command::Files(command) => commands::files::run(project, &command)?,
+            Command::Enclave(command) => commands::enclave::run(project, &command)?,
+            Command::Sandbox(command) => return commands::sandbox::run(project, &command),
             Command::Key(command) => key::run(&command)?,
             Command::Module(command) => return module::run(project, &command),
             Command::Run(options) => return run::run(project, &options).map(ExitCode::from),

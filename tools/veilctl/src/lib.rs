@@ -11,7 +11,9 @@ pub mod keys;
 mod linux;
 mod module_certificate;
 mod modules;
+mod pinning;
 mod project;
+mod sealing_root;
 mod status;
 mod target;
 

@@ -50,6 +50,13 @@ pub struct TargetOptions {
     linux: LinuxOptions,
 }
 
+impl TargetOptions {
+    pub fn address(&self) -> Result<&str> {
+        let address = self.connect.as_deref();
+        address.context("say where the VM is, with --connect HOST:PORT")
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Patience {
     /// How long to wait for each answer
@@ -140,9 +147,8 @@ impl Target for Vm<'_> {
     }
 
     fn connect(&self, timeout: Duration) -> Result<Connection> {
-        let address = self.options.connect.clone();
         let endpoint = Endpoint {
-            address: address.context("say where the VM is, with --connect HOST:PORT")?,
+            address: self.options.address()?.into(),
             framing: if self.options.rescue {
                 Framing::Rescue
             } else {

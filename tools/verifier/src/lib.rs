@@ -7,21 +7,25 @@
 mod certificates;
 mod chain;
 mod connection;
+mod enclave;
 mod error;
 mod evidence;
 mod report;
 mod tcb;
 mod text;
 mod transport;
+mod vault;
 
 pub use certificates::{Certificate, read_certificate_table, read_certificates};
 pub use chain::{Endorsement, Root, check_certificate};
 pub use connection::{Connection, Target};
+pub use enclave::verify_enclave;
 pub use error::Error;
 pub use evidence::{Attested, Evidence, Expectations};
 pub use report::{Report, SigningKey};
 pub use tcb::Tcb;
 pub use text::printable;
 pub use transport::{Endpoint, Framing};
+pub use vault::{Vault, VaultOutput};
 pub use veil_abi::channel::{MAX_REPLY, MAX_REQUEST};
 pub use veil_channel::PeerKey;

@@ -3,6 +3,7 @@ use serde_json::json;
 use veil_abi::call::Role;
 use veil_verifier::{Attested, Target};
 
+use super::enclave::{self, Listed};
 use super::{print, say};
 use crate::modules::loaded::{self, Loaded};
 use crate::project::ProjectOptions;
@@ -31,6 +32,10 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         true => loaded::fetch(&mut connection, vm.project())?,
         false => Vec::new(),
     };
+    let enclaves = match status.get("enc", "state") {
+        Some("on") => enclave::fetch(&mut connection)?,
+        _ => Vec::new(),
+    };
     let role = match connection.role() {
         Role::Owner => "owner",
         Role::Reader => "reader",
@@ -38,9 +43,12 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let attested = connection.attested();
     let warnings = warnings(attested, &status);
     if options.json {
-        print_json(attested, role, &status, &modules, &warnings)?;
+        print_json(attested, role, &status, &modules, &enclaves, &warnings)?;
     } else {
         print_text(attested, role, &status, &modules)?;
+        for enclave in &enclaves {
+            print(format_args!("enclave   {enclave}"))?;
+        }
     }
     for warning in warnings {
         say(format_args!("warning: {warning}"));
@@ -135,6 +143,7 @@ fn print_json(
     role: &str,
     status: &Status,
     modules: &[Loaded],
+    enclaves: &[Listed],
     warnings: &[&str],
 ) -> Result<()> {
     let (report, endorsement) = (attested.report(), attested.endorsement());
@@ -155,6 +164,7 @@ fn print_json(
         "services": status.0,
         "locked": is_locked(status),
         "modules": modules,
+        "enclaves": enclaves,
         "warnings": warnings,
     }))
 }

@@ -10,6 +10,7 @@ use crate::project::{
     CONFIG_FILE, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE,
     ProjectOptions,
 };
+use crate::sealing_root::{self, SEALING_ROOT_FILE};
 use crate::{config, files, keys, module_certificate};
 
 const IGNORED: &str = "/keys/*.key\n/veil.igvm\n/veil.initrd\n";
@@ -37,6 +38,7 @@ pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
         &folder.join(MODULE_CERTIFICATE_FILE),
         module_certificate::issue,
     )?;
+    make(&folder.join(SEALING_ROOT_FILE), sealing_root::create)?;
     for (name, text) in [(".gitignore", IGNORED), (CONFIG_FILE, config::TEMPLATE)] {
         make(&folder.join(name), |path| {
             files::create(path, text.as_bytes(), files::PUBLIC)

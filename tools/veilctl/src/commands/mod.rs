@@ -3,11 +3,14 @@
 pub mod attest;
 pub mod build;
 pub mod call;
+pub mod enclave;
+pub mod files;
 pub mod init;
 pub mod key;
 pub mod measure;
 pub mod module;
 pub mod run;
+pub mod sandbox;
 
 use std::fmt::Display;
 use std::io::{self, Write};

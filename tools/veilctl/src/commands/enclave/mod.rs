@@ -1,0 +1,39 @@
+//! `veilctl enclave`.
+
+mod list;
+mod manifest;
+mod measure;
+mod provision;
+mod sign;
+mod subject;
+mod verify;
+
+use anyhow::Result;
+
+pub use self::list::{Listed, fetch};
+pub use self::subject::Expected;
+use crate::project::ProjectOptions;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print the measurement that a program's enclave will have
+    Measure(measure::Options),
+    /// Write a manifest for `veil run`
+    Manifest(manifest::Options),
+    /// Sign a program or a manifest, so that later versions can open what it seals
+    Sign(sign::Options),
+    /// Deliver a secret to enclaves with one measurement, or the sealing root to a VM
+    Provision(provision::Options),
+    /// Check an enclave's evidence, without its VM
+    Verify(verify::Options),
+}
+
+pub fn run(project: &ProjectOptions, command: &Command) -> Result<()> {
+    match command {
+        Command::Measure(options) => measure::run(options),
+        Command::Manifest(options) => manifest::run(options),
+        Command::Sign(options) => sign::run(options),
+        Command::Provision(options) => provision::run(project, options),
+        Command::Verify(options) => verify::run(project, options),
+    }
+}

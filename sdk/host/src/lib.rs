@@ -9,6 +9,7 @@
 
 mod arena;
 mod calls;
+mod client;
 mod ending;
 mod filter;
 mod fork;

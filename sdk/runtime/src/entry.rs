@@ -136,6 +136,7 @@ extern "C" fn handle(frame: &mut Frame) {
             frame.upcall.rip += SYSCALL.len() as u64;
             interrupted_call = dispatch::system_call(frame, SYSCALL.len() as u64);
         }
+        _ if crate::watch::catch(frame) => {}
         _ => signal::fault(frame),
     }
     thread::current().end_if_asked();

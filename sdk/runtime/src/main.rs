@@ -34,3 +34,4 @@ mod sync;
 mod thread;
 mod user;
 mod veil_calls;
+mod watch;

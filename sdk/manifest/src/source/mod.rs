@@ -1,7 +1,9 @@
 //! The TOML form, and the way from it to an enclave's image.
 
+mod confine;
 mod launch;
 pub mod values;
+mod vault;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -76,6 +78,8 @@ struct Source {
     protected: Vec<Directory>,
     #[serde(default)]
     limits: Limits,
+    confine: Option<Spanned<confine::Confine>>,
+    vault: Option<Spanned<vault::Vault>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -131,6 +135,10 @@ impl Source {
         let paths = self.paths.as_ref().map(Spanned::get_ref);
         let passed = self.environment.pass.iter().flat_map(Spanned::get_ref);
         let set = self.environment.set.iter();
+        let confine = match &self.confine {
+            Some(section) => confine::compile(section, profile, self.debug)?,
+            None => Vec::new(),
+        };
         let manifest = Manifest {
             profile,
             debug: self.debug,
@@ -143,11 +151,13 @@ impl Source {
             writable: Vec::from_iter(paths.iter().flat_map(|it| &it.write).map(|it| &*it.0)),
             pinned: pinned.iter().map(|(path, it)| (&*path.0, &it.0)).collect(),
             protected: self.protected()?,
-            max_threads: self.limits.threads.map(|it| it.get().into()),
+            // A vault's threads spin while they are idle, so it has only those that it asks for.
+            max_threads: (self.limits.threads.map(|it| it.get().into())).or((profile == Profile::Vault).then_some(1)),
             max_memory: self.limits.memory.map(|it| it.0),
-            confine: &[],
-            vault: &[],
+            confine: &confine,
+            vault: &vault::compile(self.vault.as_ref(), profile)?,
         };
+        vault::check(&manifest)?;
         match &self.program {
             _ if !manifest.pins() => self.check_that_nothing_is_pinned(profile)?,
             Some(program) if !pinned.contains_key(program.get_ref()) => {

@@ -1,0 +1,209 @@
+//! The rules on paths, which Linux applies to the file that a path leads to when it is used.
+
+#![allow(unsafe_code, reason = "makes raw system calls")]
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use linux_raw_sys::general::*;
+use linux_raw_sys::landlock::*;
+use veil_manifest::Manifest;
+use veil_policy::Policy;
+
+use crate::paths::Names;
+use crate::sys::{self, address, checked};
+
+/// The first that confines signals and abstract sockets.
+const NEEDED_ABI: i64 = 6;
+
+const READ: u32 = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
+const EVERY_RIGHT: u32 = (LANDLOCK_ACCESS_FS_IOCTL_DEV << 1) - 1;
+const WRITE: u32 = EVERY_RIGHT
+    & !(LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_MAKE_CHAR | LANDLOCK_ACCESS_FS_MAKE_BLOCK);
+/// All that has a meaning for a file.
+const FILE_RIGHTS: u32 = LANDLOCK_ACCESS_FS_READ_FILE
+    | LANDLOCK_ACCESS_FS_WRITE_FILE
+    | LANDLOCK_ACCESS_FS_TRUNCATE
+    | LANDLOCK_ACCESS_FS_IOCTL_DEV;
+
+const HARMLESS_DEVICES: [&str; 5] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+];
+const SYSTEM: [&str; 15] = [
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib64",
+    "/usr",
+    "/etc/ld.so.cache",
+    "/etc/localtime",
+    "/etc/passwd",
+    "/etc/group",
+    "/etc/nsswitch.conf",
+    "/etc/hosts",
+    "/etc/resolv.conf",
+    "/etc/ssl/certs",
+    "/etc/ssl/openssl.cnf",
+    "/sys/devices/system/cpu",
+];
+
+/// With no symbolic link in them.
+pub struct Places {
+    readable: Vec<PathBuf>,
+    writable: Vec<PathBuf>,
+}
+
+fn resolve(path: &str) -> io::Result<PathBuf> {
+    fs::canonicalize(path)
+        .map_err(|cause| io::Error::other(format!("the policy names {path}: {cause}")))
+}
+
+impl Places {
+    pub fn of(policy: &Policy, manifest: &Manifest, program: &Path) -> io::Result<Self> {
+        let mut readable = policy
+            .readable
+            .iter()
+            .copied()
+            .map(resolve)
+            .collect::<io::Result<Vec<_>>>()?;
+        let mut writable = policy
+            .writable
+            .iter()
+            .copied()
+            .map(resolve)
+            .collect::<io::Result<Vec<_>>>()?;
+        // The runtime reports those of the manifest's other paths that are missing.
+        let present = |path: &str| fs::canonicalize(path).ok();
+        let system = policy.system.unwrap_or(!manifest.pins()).then_some(SYSTEM);
+        let pinned = manifest.pinned.iter().map(|(path, _)| *path);
+        let others = system
+            .into_iter()
+            .flatten()
+            .chain(pinned)
+            .chain(manifest.readable.iter().copied());
+        readable.extend(others.filter_map(present).chain(fs::canonicalize(program)));
+        writable.extend(manifest.writable.iter().copied().filter_map(present));
+        for directory in &manifest.protected {
+            // Once confined, the runtime could no longer make it.
+            let _ = fs::create_dir(directory.path);
+            writable.extend(present(directory.path));
+        }
+        writable.iter().try_for_each(|path| check_writable(path))?;
+        Ok(Self { readable, writable })
+    }
+
+    pub fn names(&self, policy: &Policy) -> Names {
+        // A server may make its socket later.
+        let socket = |path: &&str| {
+            let path = Path::new(path);
+            let beside = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+            path.canonicalize()
+                .ok()
+                .or_else(beside)
+                .unwrap_or(path.into())
+        };
+        let bytes = |paths: Vec<PathBuf>| {
+            let all = paths.into_iter().chain(self.writable.clone());
+            all.map(|path| path.into_os_string().into_vec()).collect()
+        };
+        Names {
+            readable: bytes(self.readable.clone()),
+            writable: bytes(Vec::new()),
+            sockets: bytes(policy.sockets.iter().map(socket).collect()),
+        }
+    }
+
+    pub fn restrict(&self) -> io::Result<()> {
+        let query = [0, 0, LANDLOCK_CREATE_RULESET_VERSION.into()];
+        // SAFETY: it takes no pointer.
+        if unsafe { sys::call(__NR_landlock_create_ruleset, &query) } < NEEDED_ABI {
+            return Err(io::Error::other(
+                "confining needs the Landlock of Linux 6.12 or later",
+            ));
+        }
+        let handled = landlock_ruleset_attr {
+            handled_access_fs: EVERY_RIGHT.into(),
+            handled_access_net: 0,
+            scoped: (LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | LANDLOCK_SCOPE_SIGNAL).into(),
+        };
+        let args = [address(&handled), size_of_val(&handled) as u64];
+        // SAFETY: Linux only reads.
+        let rules = checked("use Landlock", unsafe {
+            sys::call(__NR_landlock_create_ruleset, &args)
+        })?;
+        self.readable
+            .iter()
+            .try_for_each(|path| allow(rules, path, READ))?;
+        self.writable
+            .iter()
+            .try_for_each(|path| allow(rules, path, WRITE))?;
+        for device in HARMLESS_DEVICES
+            .map(Path::new)
+            .into_iter()
+            .filter(|it| it.exists())
+        {
+            allow(rules, device, FILE_RIGHTS)?;
+        }
+        // SAFETY: it takes no pointer.
+        let result = unsafe { sys::call(__NR_landlock_restrict_self, &[rules]) };
+        sys::close(rules);
+        checked("use Landlock", result).map(drop)
+    }
+}
+
+fn allow(rules: u64, path: &Path, rights: u32) -> io::Result<()> {
+    let file = File::options()
+        .read(true)
+        .custom_flags(O_PATH as i32)
+        .open(path)?;
+    let meaningful = if file.metadata()?.is_dir() {
+        EVERY_RIGHT
+    } else {
+        FILE_RIGHTS
+    };
+    let rule = landlock_path_beneath_attr {
+        allowed_access: (rights & meaningful).into(),
+        parent_fd: file.as_raw_fd(),
+    };
+    let args = [
+        rules,
+        landlock_rule_type::LANDLOCK_RULE_PATH_BENEATH as u64,
+        address(&rule),
+    ];
+    // SAFETY: Linux only reads.
+    let result = unsafe { sys::call(__NR_landlock_add_rule, &args) };
+    checked(&format!("allow {}", path.display()), result).map(drop)
+}
+
+/// Through /proc/self/mem the program could rewrite the process that holds it to its policy.
+fn check_writable(path: &Path) -> io::Result<()> {
+    let mounts = fs::read("/proc/self/mounts").unwrap_or_default();
+    for line in String::from_utf8_lossy(&mounts).lines() {
+        if let [_, place, "proc", ..] = line.split(' ').collect::<Vec<_>>()[..] {
+            let escapes = [
+                ("\\040", " "),
+                ("\\011", "\t"),
+                ("\\012", "\n"),
+                ("\\134", "\\"),
+            ];
+            let place = escapes
+                .iter()
+                .fold(place.to_owned(), |text, (from, to)| text.replace(from, to));
+            if Path::new(&place).starts_with(path) || path.starts_with(&place) {
+                return Err(io::Error::other(format!(
+                    "{} cannot be writable: by {place} the program could undo its policy",
+                    path.display()
+                )));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Holds an enclave's process to a policy. It trusts nothing that runs in the enclave, the runtime
+//! included.
+//!
+//! Each request is copied, by the engine that made it, from the window to memory that the driver
+//! will not lend, and that copy is judged and given to Linux. Landlock judges paths as Linux resolves
+//! them. Capabilities and seccomp bound what a mistake here could allow.
+//!
+//! Once the enclave runs, this code is on threads that the C library does not know of, and in forks
+//! of them. So from then on it neither allocates nor takes a lock.
+
+mod aside;
+mod copy;
+mod family;
+mod guard;
+mod landlock;
+mod log;
+mod network;
+mod paths;
+mod privileges;
+mod sys;
+
+use std::io;
+use std::path::Path;
+
+use linux_raw_sys::general::__NR_ioctl;
+use veil_abi::enc::FLAG_CONFINED;
+use veil_abi::enc::driver::{EncLimit, IOCTL_ENC_LIMIT};
+use veil_abi::layout::PAGE_SIZE;
+use veil_host::Launch;
+use veil_manifest::Manifest;
+use veil_policy::{DEFAULT_PROCESSES, Policy};
+
+use crate::guard::Guard;
+use crate::sys::checked;
+
+/// Sets the manifest's limit on memory and, if its profile says so, confines this process for good.
+/// The process must have one thread, and `launch` must be about to run.
+pub fn apply(launch: &mut Launch, manifest: &Manifest, program: &Path) -> io::Result<()> {
+    limit_enclave(launch, manifest.max_memory)?;
+    if manifest.flags() & FLAG_CONFINED == 0 {
+        return Ok(());
+    }
+    let policy = Policy::from_bytes(manifest.confine.to_vec().leak())
+        .ok_or_else(|| io::Error::other("the manifest's policy is of another release"))?;
+    let places = landlock::Places::of(&policy, manifest, program)?;
+    // A debug enclave answers this variable itself, and shows more.
+    let asks_for_trace =
+        !manifest.debug && std::env::var_os("VEIL_TRACE").is_some_and(|it| it == "1");
+    let guard = Guard {
+        log: log::Log::open(program, policy.trace || asks_for_trace)?,
+        family: family::Family::found(policy.processes.unwrap_or(DEFAULT_PROCESSES))?,
+        copies: copy::Copies::reserve()?,
+        names: places.names(&policy),
+        limits_memory: manifest.max_memory.is_some(),
+        policy,
+    };
+    privileges::drop_capabilities()?;
+    places.restrict()?;
+    privileges::filter_calls()?;
+    launch.filter(Box::leak(Box::new(guard)));
+    Ok(())
+}
+
+#[allow(unsafe_code, reason = "drives the device")]
+fn limit_enclave(launch: &Launch, memory: Option<u64>) -> io::Result<()> {
+    let arena = launch.arena();
+    let mut limit = EncLimit {
+        lendable: arena.start,
+        lendable_size: arena.end - arena.start,
+        max_pages: memory.map_or(0, |bytes| bytes.div_ceil(PAGE_SIZE)),
+    };
+    let args = [
+        launch.device().into(),
+        IOCTL_ENC_LIMIT.into(),
+        sys::address(&raw mut limit),
+    ];
+    // SAFETY: Linux accesses only `limit`.
+    checked("limit the enclave", unsafe { sys::call(__NR_ioctl, &args) }).map(drop)
+}

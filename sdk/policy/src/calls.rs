@@ -1,0 +1,166 @@
+//! Rules on calls and on those of their arguments that are plain numbers.
+
+#![allow(non_upper_case_globals, reason = "Linux's names")]
+
+use alloc::format;
+use alloc::string::String;
+
+use linux_raw_sys::general::*;
+use linux_raw_sys::net::*;
+use veil_calls::table::{self, Arg, Forms, Returns, Row};
+use veil_calls::{Call, INSIDE};
+
+use crate::Policy;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CallRule {
+    pub(crate) number: u16,
+    pub(crate) test: Option<Test>,
+}
+
+/// Holds if the argument, masked, equals the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Test {
+    /// From 0.
+    pub argument: u8,
+    pub mask: u64,
+    pub value: u64,
+}
+
+impl CallRule {
+    /// Refuses, with the cause, a rule that could have no effect.
+    pub fn new(name: &str, test: Option<Test>, denies: bool) -> Result<Self, String> {
+        let Some(row) = table::named(name) else {
+            return Err(if INSIDE.iter().any(|inside| inside.1 == name) {
+                format!("{name} is answered inside the enclave; see [limits] and `processes`")
+            } else {
+                format!("{name:?} is not a call that reaches Linux")
+            });
+        };
+        let number = u32::from(row.number);
+        if matches!(number, __NR_sendmmsg | __NR_recvmmsg) {
+            return Err(format!(
+                "{name} reaches Linux as {}",
+                name.replace("mm", "m")
+            ));
+        } else if denies && is_always_allowed(row) {
+            return Err(format!(
+                "{name} cannot be denied, since the runtime needs it"
+            ));
+        } else if !denies && is_always_denied(number) {
+            return Err(format!(
+                "a confined program can never have Linux make {name}"
+            ));
+        }
+        if let Some(test) = test {
+            let is_number = |form: &table::Form| {
+                let kind = form.args.get(usize::from(test.argument));
+                matches!(
+                    kind,
+                    Some(Arg::Int | Arg::Uint | Arg::Flags | Arg::Long | Arg::Fd)
+                )
+            };
+            if !row.all_forms().any(is_number) {
+                return Err(format!(
+                    "argument {} of {name} is not a number",
+                    test.argument
+                ));
+            } else if test.value & !test.mask != 0 {
+                return Err("`equals` has bits that `mask` lacks".into());
+            }
+        }
+        Ok(Self {
+            number: row.number,
+            test,
+        })
+    }
+
+    /// Only the bits that Linux reads count, so setting others avoids no rule.
+    fn matches(&self, row: &Row, kinds: &[Arg], call: &Call) -> bool {
+        self.number == row.number
+            && self.test.is_none_or(|test| {
+                let index = usize::from(test.argument);
+                kinds.get(index).is_some_and(|kind| {
+                    kind.significant(call.args[index] & test.mask) == kind.significant(test.value)
+                })
+            })
+    }
+}
+
+/// These would leave the enclave, or change the whole system.
+pub fn is_always_denied(number: u32) -> bool {
+    matches!(
+        number,
+        __NR_execve | __NR_execveat | __NR_chroot | __NR_clock_settime
+    )
+}
+
+fn is_always_allowed(row: &Row) -> bool {
+    matches!(row.forms, Forms::One(form) if matches!(form.returns, Returns::Id))
+        || matches!(
+            row.number.into(),
+            __NR_close | __NR_fstat | __NR_clock_gettime
+        )
+}
+
+fn is_ipc(row: &Row) -> bool {
+    ["mq_", "msg", "sem", "shm"]
+        .iter()
+        .any(|prefix| row.name.starts_with(prefix))
+}
+
+/// The mode that the call gives a file.
+fn mode(call: &Call) -> Option<u64> {
+    let creates = |flags: u64| flags as u32 & (O_CREAT | __O_TMPFILE) != 0;
+    let [_, b, c, d, ..] = call.args;
+    match call.number as u32 {
+        __NR_chmod | __NR_fchmod | __NR_creat | __NR_mknod => Some(b),
+        __NR_fchmodat | __NR_fchmodat2 | __NR_mknodat => Some(c),
+        __NR_open if creates(b) => Some(c),
+        __NR_openat if creates(c) => Some(d),
+        _ => None,
+    }
+}
+
+/// Whether the arguments keep within what the rules on paths and addresses can govern.
+fn is_governable(call: &Call) -> bool {
+    let [first, second, third, ..] = call.args.map(|arg| arg as u32);
+    match call.number as u32 {
+        __NR_socket | __NR_socketpair => match (first, second & 0xf) {
+            (AF_UNIX, _) => true,
+            (AF_INET | AF_INET6, SOCK_STREAM) => [0, IPPROTO_TCP as u32].contains(&third),
+            (AF_INET | AF_INET6, SOCK_DGRAM) => [0, IPPROTO_UDP as u32].contains(&third),
+            _ => false,
+        },
+        // These send packets by way of other hosts than the one that was judged.
+        __NR_setsockopt => !matches!(
+            (second, third),
+            (SOL_IP, IP_OPTIONS) | (SOL_IPV6, IPV6_RTHDR | IPV6_2292PKTOPTIONS)
+        ),
+        __NR_setpriority => first == PRIO_PROCESS,
+        _ => mode(call).is_none_or(Policy::permits_mode),
+    }
+}
+
+impl Policy<'_> {
+    /// Judges what the registers alone show. A call that the table lacks is denied.
+    pub fn permits(&self, call: &Call) -> bool {
+        let Some(row) = table::lookup(call.number) else {
+            return false;
+        };
+        // The engine refuses a command that has no form.
+        let kinds = row.form(&call.args).map_or(&[][..], |form| form.args);
+        let any = |rules: &[CallRule]| rules.iter().any(|rule| rule.matches(row, kinds, call));
+        is_always_allowed(row)
+            || !is_always_denied(row.number.into())
+                && (self.ipc || !is_ipc(row))
+                && is_governable(call)
+                && (self.allowed.is_empty() || any(&self.allowed))
+                && !any(&self.denied)
+    }
+
+    /// A set-ID file would lend the program's rights to whoever runs it, with no policy.
+    pub fn permits_mode(mode: u64) -> bool {
+        mode as u32 & (S_ISUID | S_ISGID) == 0
+    }
+}

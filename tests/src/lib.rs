@@ -4,8 +4,10 @@
 //! limit and dies with its test, and at most two tests use VMs at once.
 
 mod enclave;
+mod host;
 mod hostile;
 mod outcome;
+mod posix;
 mod project;
 mod slot;
 mod vm;
@@ -19,8 +21,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use enclave::{native_cc, veil_cc};
+pub use host::BadHost;
 pub use hostile::Hostile;
 pub use outcome::{Outcome, Running};
+pub use posix::{PosixFailures, PosixSuite};
 pub use project::{Project, Stats};
 pub use vm::{SharedVm, Vm};
 

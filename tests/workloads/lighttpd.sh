@@ -5,4 +5,4 @@ LIGHTTPD_STATIC=yes ./configure CFLAGS=-O0 --enable-static --disable-shared --di
 	--without-pcre --without-pcre2 --without-zlib
 make -C src versionstamp parsers
 make -C src lighttpd
-keep lighttpd src/lighttpd-*.o
+keep lighttpd src/lighttpd-*.o src/ls-hpack/lighttpd-*.o

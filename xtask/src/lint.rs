@@ -9,7 +9,7 @@ use crate::overlay::Overlay;
 use crate::process::CommandExt;
 use crate::project::Project;
 use crate::work_tree::WorkTree;
-use crate::{files, linux, qemu, rust, setup, trusted_lines};
+use crate::{files, linux, qemu, rust, sdk, setup, trusted_lines};
 
 const PACKAGES: &[&str] = &["perl", "shellcheck"];
 
@@ -61,6 +61,7 @@ impl Linter {
                 .run(),
             Self::ClippyFirmware => rust::firmware_cargo(project, "clippy")?
                 .iter_mut()
+                .chain(&mut sdk::clippy(project)?)
                 .try_for_each(|cargo| cargo.args(deny_warnings).run()),
         }
     }

@@ -127,7 +127,12 @@ fn run(project: &Project, arguments: Vec<OsString>) -> Result<()> {
 }
 
 fn test(project: &Project, full: bool) -> Result<()> {
-    let all = [&INSTALL_TREE[..], &[Part::Image, Part::Fixtures]].concat();
+    let posix = match full {
+        true => Part::PosixAll,
+        false => Part::PosixSample,
+    };
+    let for_tests = [Part::Image, Part::Fixtures, Part::Workloads, posix];
+    let all = [&INSTALL_TREE[..], &for_tests].concat();
     parts::build(project, &all, Company::WithTests)?;
     lint::run(project, Linter::value_variants())?;
 

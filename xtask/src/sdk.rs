@@ -93,10 +93,15 @@ fn libraries(project: &Project) -> Result<PathBuf> {
 }
 
 /// A Cargo subcommand on one of the SDK's two programs that have no operating system beneath them.
-pub fn bare_cargo(project: &Project, subcommand: &str, package: &str) -> Result<Command> {
+fn bare_cargo(project: &Project, subcommand: &str, package: &str) -> Result<Command> {
     let mut cargo = rust::measured_cargo(project, subcommand, rust::FIRMWARE_TARGET)?;
     cargo.args(["--features=bare-metal", "--package", package]);
     Ok(cargo)
+}
+
+pub fn clippy(project: &Project) -> Result<[Command; 2]> {
+    let on = |package| bare_cargo(project, "clippy", package);
+    Ok([on("veil-runtime")?, on("veil-start")?])
 }
 
 fn built(project: &Project, name: &str) -> PathBuf {

@@ -20,7 +20,7 @@ const UNCOMMITTED: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 const STACK_SIZE: u64 = 256 << 10;
 /// The host's stacks are reserved with the arena and lie past its end. Linux would put them in any
 /// hole, and a failed mapping can leave one in the arena for a moment.
-const STACKS_SIZE: u64 = (MAX_THREADS as u64 + 1) * STACK_SIZE;
+const STACKS_SIZE: u64 = (MAX_THREADS as u64 + 2) * STACK_SIZE;
 
 /// Gives 0 or an error. All else in this module needs it to have succeeded.
 pub fn reserve() -> i64 {
@@ -69,7 +69,7 @@ pub fn open_data(slot: usize) -> i64 {
     result
 }
 
-/// Gives the top of a slot's stack, or of the worker's for [`MAX_THREADS`]; or else an error.
+/// Gives the top of a slot's stack, or else an error. The worker's and a vault's relay's come last.
 pub fn open_stack(slot: usize) -> i64 {
     let bottom = ARENA_SIZE + slot as u64 * STACK_SIZE;
     match fill(bottom + PAGE, STACK_SIZE - PAGE, READ_WRITE, UNCOMMITTED) {

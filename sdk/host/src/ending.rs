@@ -7,10 +7,10 @@ use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::errno::ENOMEM;
 use linux_raw_sys::general::*;
 use spin::Once;
-use veil_abi::enc::{END_UNSPECIFIED, FLAG_VAULT};
+use veil_abi::enc::END_UNSPECIFIED;
 use veil_window::{ACTION_DEFAULT, Ending};
 
-use crate::{signals, sys};
+use crate::{client, signals, sys};
 
 /// The program, for messages.
 pub struct Subject {
@@ -42,8 +42,8 @@ pub fn follow(reason: u64) -> ! {
     match Ending::of_reason(reason) {
         Ending::Exited(status) => sys::exit_process(status),
         Ending::Killed(signal) => die(signal.into()),
-        // A vault that has served its client never tells how it ended.
-        Ending::Other(END_UNSPECIFIED) if has_flag(FLAG_VAULT) => sys::exit_process(0),
+        // A vault that has served its client never tells how it ended. The relay goes on.
+        Ending::Other(END_UNSPECIFIED) if client::is_served() => sys::exit_thread(),
         ending => fail(format_args!("{ending}")),
     }
 }

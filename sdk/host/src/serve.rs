@@ -17,7 +17,7 @@ use crate::arena::{self, FileRange};
 use crate::filter::FILTER;
 use crate::sys::{self, failure};
 use crate::threads::{self, Own};
-use crate::{calls, hidden, signals, symbols, worker};
+use crate::{calls, client, hidden, signals, symbols, worker};
 
 pub fn serve(own: &mut Own) -> i64 {
     let slot = own.slot;
@@ -83,6 +83,8 @@ pub fn serve(own: &mut Own) -> i64 {
             hidden::PARENT.close();
             0
         }
+
+        Request::TakeClient { client, threads } => client::take(slot, client, threads),
 
         Request::SetMask { mask } => signals::set_mask(Some(&control.attention), mask),
         Request::SetAction { signal, .. } if signal as u32 == KICK_SIGNAL => 0,

@@ -14,7 +14,7 @@ use veil_window::{KICK_SIGNAL, MAX_THREADS};
 use crate::fork::Fork;
 use crate::hidden::DEVICE;
 use crate::sys::{self, address, failure};
-use crate::{arena, ending, serve, signals, worker};
+use crate::{arena, client, ending, serve, signals, worker};
 
 /// An [`EncRun`] that a signal handler can write to.
 #[repr(C)]
@@ -164,6 +164,7 @@ fn run(slot: usize) -> ! {
             EXIT_YIELDED if value == veil_window::YIELD_FOR_ARENA => {
                 run.argument.store(arena::at(0), Relaxed);
             }
+            EXIT_YIELDED if value == veil_window::YIELD_FOR_CLIENT && client::is_served() => client::relay_input(),
             EXIT_YIELDED => run.argument.store(serve::serve(&mut own) as u64, Relaxed),
             EXIT_FORKED => own.fork.follow(slot, run.file.load(Relaxed), value),
             EXIT_ENDED => ending::follow(value),

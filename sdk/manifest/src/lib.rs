@@ -115,6 +115,28 @@ impl FromStr for Profile {
     }
 }
 
+/// The `[vault]` section. All are sizes in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VaultSettings {
+    pub input: u64,
+    /// Every client gets this much, whatever the program wrote.
+    pub output: u64,
+    /// What a sandbox can use beyond its program, its input and its output.
+    pub memory: u64,
+}
+
+impl VaultSettings {
+    pub fn to_bytes(self) -> Vec<u8> {
+        [self.input, self.output, self.memory].map(u64::to_le_bytes).concat()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (&[input, output, memory], []) = bytes.as_chunks() else { return None };
+        let [input, output, memory] = [input, output, memory].map(u64::from_le_bytes);
+        Some(Self { input, output, memory })
+    }
+}
+
 /// A directory whose files are encrypted and authenticated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Protected<'a> {

@@ -7,6 +7,7 @@ use core::ops::Range;
 
 use veil_abi::enc::inside::*;
 use veil_image::layout::PROGRAM;
+use zerocopy::IntoBytes;
 
 use crate::errno::{EINVAL, Result, decode, require};
 use crate::layout::PAGE;
@@ -36,12 +37,13 @@ pub unsafe fn map(range: Range<u64>, how: u64, source: u64) -> Result<()> {
 pub fn map_program(range: Range<u64>, how: u64, source: u64) -> Result<()> {
     require(range.end <= PROGRAM.end, EINVAL)?;
     // SAFETY: the runtime reaches the program's memory only by guarded copies.
-    unsafe { map(range, how, source) }
+    unsafe { map(range, crate::watch::narrowed(how), source) }
 }
 
 pub fn protect_program(range: Range<u64>, protection: u64) -> Result<()> {
     require(range.end <= PROGRAM.end, EINVAL)?;
     let pages = (range.end - range.start) / PAGE;
+    let protection = crate::watch::narrowed(protection);
     // SAFETY: the runtime reaches the program's memory only by guarded copies.
     decode(unsafe { op(OP_PROTECT, [range.start, pages, protection, 0]) }).map(drop)
 }
@@ -67,6 +69,14 @@ pub fn end(reason: u64) -> ! {
 /// Holds a request to the enc service, and then its reply.
 #[repr(C, align(4096))]
 pub struct Page(pub [u8; PAGE as usize]);
+
+/// From here on the enclave has no outside memory, and cannot write what it shares.
+pub fn close_vault(exchange: &Exchange) -> Result<()> {
+    let mut page = Page([0; _]);
+    page.0[..size_of::<Exchange>()].copy_from_slice(exchange.as_bytes());
+    // SAFETY: it unmaps only the window, which the runtime reaches by atomics and guarded copies.
+    decode(unsafe { op(OP_RECEIVE, [&raw mut page as u64, 0, 0, 0]) }).map(drop)
+}
 
 /// Gives the size of the reply.
 pub fn service(number: u64, page: &mut Page, argument: u64) -> Result<usize> {

@@ -11,12 +11,13 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use ::veil_calls::{Call, Lie};
-use veil_abi::enc::inside::MAP_OUTSIDE;
+use veil_abi::enc::inside::{MAP_OUTSIDE, MAP_PRIVATE};
 use veil_abi::enc::{PROT_READ, PROT_WRITE};
 use veil_window::*;
 
 use crate::errno::{self, Result};
 use crate::layout::WINDOW;
+use crate::programs::vault;
 use crate::sync::Word;
 use crate::thread::{self, Thread};
 use crate::{cpu, end, gate, user};
@@ -39,6 +40,19 @@ pub unsafe fn open(slots: usize) {
         end::fail(Failure::NoWindow);
     }
     ARENA.set(arena);
+}
+
+/// For a vault that has closed. Its threads go on using the window among themselves.
+pub fn make_window_private(slots: usize) -> Result<()> {
+    // SAFETY: the window holds only atomics, for which zeros are valid.
+    unsafe { gate::map(WINDOW..WINDOW + data(slots), MAP_PRIVATE | PROT_READ | PROT_WRITE, 0) }
+}
+
+/// The word at an offset that [`wait`] was given.
+pub fn load(offset: u64) -> u32 {
+    assert!(offset < data(0) && offset.is_multiple_of(4));
+    // SAFETY: that part of the window is mapped for good, and holds only atomics.
+    unsafe { &*((WINDOW + offset) as *const AtomicU32) }.load(SeqCst)
 }
 
 /// Where the Linux process has this place in the arena.
@@ -68,6 +82,9 @@ fn offset_of(word: &AtomicU32) -> u64 {
 /// Gives Linux's result, unchecked.
 fn ask(request: Request) -> i64 {
     let thread = thread::current();
+    if vault::is_closed() {
+        return vault::stand_in::answer(request, control_of(thread));
+    }
     request.store(&control_of(thread).words);
     thread.while_outside(|| gate::leave(YIELD_FOR_REQUEST))
 }
@@ -250,6 +267,9 @@ pub fn spawn(thread: &Thread, handle: u64, mask: u64) -> Result {
 
 /// Ends this thread's Linux thread. It returns when the slot is used again, or when Linux pleases.
 pub fn retire() {
+    if vault::is_closed() {
+        return;
+    }
     Request::Retire {}.store(&control_of(thread::current()).words);
     gate::leave(YIELD_FOR_REQUEST);
 }

@@ -158,6 +158,11 @@ impl Thread {
     }
 }
 
+/// Makes the gate's threads for all slots but the first, and gives their handles.
+pub fn reserve_all() -> Result<alloc::vec::Vec<u64>> {
+    THREADS[1..limit()].iter().map(Thread::make_handle).collect()
+}
+
 /// Takes over the thread with which the enclave started.
 pub fn adopt_first(id: u64, handle: u64) {
     THREADS[0].handle.set(handle);

@@ -16,7 +16,8 @@ use crate::{memory, thread};
 
 global_asm!(
     ".globl guarded_copy, copy_words, copy_words_failed, copy_bytes, copy_done",
-    ".globl guarded_load, guarded_swap, swap_word, guarded_restore, restore_state, guard_failed",
+    ".globl guarded_load, load_word, guarded_swap, swap_word, guarded_restore, restore_state",
+    ".globl guard_failed",
     "guarded_copy:",
     "mov rcx, rdx",
     "shr rcx, 3",
@@ -26,7 +27,8 @@ global_asm!(
     "copy_bytes: rep movsb",
     "copy_done: mov rax, rcx",
     "ret",
-    "guarded_load: mov eax, [rdi]",
+    "guarded_load:",
+    "load_word: mov eax, [rdi]",
     "ret",
     "guarded_swap: mov eax, esi",
     "swap_word: lock cmpxchg [rdi], edx",
@@ -54,7 +56,7 @@ pub fn recovery(rip: u64) -> Option<u64> {
     let table = [
         (label!(copy_words), label!(copy_words_failed)),
         (label!(copy_bytes), label!(copy_done)),
-        (label!(guarded_load), label!(guard_failed)),
+        (label!(load_word), label!(guard_failed)),
         (label!(swap_word), label!(guard_failed)),
         (label!(restore_state), label!(guard_failed)),
     ];

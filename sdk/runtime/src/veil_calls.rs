@@ -1,9 +1,144 @@
 //! The calls behind `veil.h`.
 
+use alloc::vec;
+use alloc::vec::Vec;
+
 use ::veil_calls::Call;
+use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
+use linux_raw_sys::errno;
+use sha2::{Digest, Sha256};
+use veil_abi::enc::identity::*;
+use veil_abi::enc::inside::*;
+use veil_abi::enc::sdk::*;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::errno::{ENOSYS, Result};
+use crate::errno::{EINVAL, ENOSYS, Errno, Result, require};
+use crate::gate::{self, Page};
+use crate::{random, user};
 
-pub fn answer(_call: &Call) -> Result {
-    Err(ENOSYS)
+const EBADMSG: Errno = Errno(errno::EBADMSG);
+const EMSGSIZE: Errno = Errno(errno::EMSGSIZE);
+const ERANGE: Errno = Errno(errno::ERANGE);
+
+const SEALED_MAGIC: [u8; 8] = *b"VEILSLD1";
+const TAG_SIZE: usize = 16;
+/// The data is copied first, so that no other thread can change it between check and use.
+const MAX_DATA: u64 = 1 << 30;
+
+/// The ciphertext and a tag follow. The random salt gives each its own key, so the nonce is zero.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SealedHeader {
+    magic: [u8; 8],
+    key: KeyRequest,
+}
+
+const _: () = assert!(size_of::<SealedHeader>() + TAG_SIZE == SEAL_OVERHEAD);
+
+pub fn answer(call: &Call) -> Result {
+    let [a, b, c, d, e, _] = call.args;
+    match call.number {
+        CALL_ATTEST => {
+            let quote = ask(OP_QUOTE, &user::get::<[u8; 64]>(a)?, 0)?;
+            give(&[quote, ask_for_all(OP_VM_EVIDENCE, &[])?].concat(), b, c)
+        }
+        CALL_SEAL => give(&seal(a, take(b, c)?)?, d, e),
+        CALL_UNSEAL => give(unseal(&mut take(a, b)?)?, c, d),
+        CALL_SECRET => {
+            let mut name = user::string(a, size_of::<Name>() + 1)?;
+            name.resize(size_of::<Name>(), 0);
+            give(&ask_for_all(OP_SECRET, &name)?, b, c)
+        }
+        CALL_EXTEND => ask(OP_EXTEND, &Sha256::digest(take(a, b)?), 0).map(|_| 0),
+        CALL_IDENTITY => give(&ask(OP_IDENTITY, &[], 0)?, a, b),
+        _ => Err(ENOSYS),
+    }
+}
+
+fn take(address: u64, size: u64) -> Result<Vec<u8>> {
+    require(size <= MAX_DATA + SEAL_OVERHEAD as u64, EMSGSIZE)?;
+    let mut bytes = vec![0; size as usize];
+    user::read(address, &mut bytes)?;
+    Ok(bytes)
+}
+
+fn give(bytes: &[u8], address: u64, room: u64) -> Result {
+    if (address, room) != (0, 0) {
+        require(bytes.len() as u64 <= room, ERANGE)?;
+        user::write(address, bytes)?;
+    }
+    Ok(bytes.len() as u64)
+}
+
+fn ask(op: u64, request: &[u8], offset: usize) -> Result<Vec<u8>> {
+    let mut page = Page([0; _]);
+    page.0[..request.len()].copy_from_slice(request);
+    let size = gate::service(op, &mut page, offset as u64)?;
+    Ok(page.0[..size].to_vec())
+}
+
+/// For a reply that comes a page at a time.
+fn ask_for_all(op: u64, request: &[u8]) -> Result<Vec<u8>> {
+    let mut all = Vec::new();
+    loop {
+        let piece = ask(op, request, all.len())?;
+        all.extend(&piece);
+        if piece.len() < size_of::<Page>() {
+            return Ok(all);
+        }
+    }
+}
+
+fn cipher(key: &KeyRequest) -> Result<Aes256Gcm> {
+    Ok(Aes256Gcm::new_from_slice(&ask(OP_KEY, key.as_bytes(), 0)?).expect("a key has 32 bytes"))
+}
+
+fn seal(flags: u64, mut data: Vec<u8>) -> Result<Vec<u8>> {
+    require(flags & !(SEAL_TO_SIGNER | SEAL_PORTABLE) == 0, EINVAL)?;
+    require(data.len() as u64 <= MAX_DATA, EMSGSIZE)?;
+    let (binding, version) = match flags & SEAL_TO_SIGNER {
+        0 => (BIND_MEASUREMENT, 0),
+        _ => {
+            let identity = Identity::read_from_bytes(&ask(OP_IDENTITY, &[], 0)?).ok();
+            (BIND_SIGNER, identity.ok_or(EINVAL)?.version)
+        }
+    };
+    let root = if flags & SEAL_PORTABLE == 0 {
+        ROOT_CHIP
+    } else {
+        ROOT_OWNER
+    };
+    let mut key = KeyRequest {
+        root,
+        binding,
+        reserved: 0,
+        version,
+        salt: [0; _],
+    };
+    random::fill(&mut key.salt);
+    let header = SealedHeader {
+        magic: SEALED_MAGIC,
+        key,
+    };
+    let tag = cipher(&key)?.encrypt_inout_detached(
+        &[0; 12].into(),
+        header.as_bytes(),
+        (&mut data[..]).into(),
+    );
+    Ok([header.as_bytes(), &data, &tag.map_err(|_| EMSGSIZE)?].concat())
+}
+
+fn unseal(sealed: &mut [u8]) -> Result<&[u8]> {
+    let (head, rest) = sealed
+        .split_at_mut_checked(size_of::<SealedHeader>())
+        .ok_or(EBADMSG)?;
+    let (data, tag) = rest.split_last_chunk_mut::<TAG_SIZE>().ok_or(EBADMSG)?;
+    let header = SealedHeader::read_from_bytes(head).map_err(|_| EBADMSG)?;
+    require(header.magic == SEALED_MAGIC, EBADMSG)?;
+    // The service refuses the key of a later version, as it does a malformed request.
+    let cipher =
+        cipher(&header.key).map_err(|error| if error == EINVAL { EBADMSG } else { error })?;
+    let opened =
+        cipher.decrypt_inout_detached(&[0; 12].into(), head, (&mut *data).into(), &(*tag).into());
+    opened.map(|()| &*data).map_err(|_| EBADMSG)
 }

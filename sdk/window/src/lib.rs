@@ -24,6 +24,8 @@ pub use request::*;
 /// A yield with this value gives the arena's address.
 pub const YIELD_FOR_ARENA: u64 = 0;
 pub const YIELD_FOR_REQUEST: u64 = 1;
+/// A vault has closed, and waits for the input of the client that [`Request::TakeClient`] named.
+pub const YIELD_FOR_CLIENT: u64 = 2;
 
 pub const MAX_THREADS: usize = 0x4000;
 

@@ -82,6 +82,9 @@ requests! {
     15 AwaitChild {}
     /// Lets the parent of a `vfork` go on.
     16 ReleaseParent {}
+    /// Names a vault's client by its descriptor. The slot's data has the handles of the `threads`
+    /// that are to start once the input has come.
+    17 TakeClient { client, threads }
 
     /// It is interruptible.
     20 SetMask { mask }

@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Access, access};
 use veil_abi::enc::identity::Signature;
 use veil_manifest::Profile;
@@ -33,6 +34,10 @@ pub struct Options {
     /// What the program may load, read and write; see `veilctl enclave manifest`
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
+
+    /// Where a vault awaits its clients
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    listen: Option<SocketAddr>,
 
     /// The program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -63,6 +68,7 @@ fn find(name: &OsStr) -> Option<PathBuf> {
 
 fn start(options: &Options, program: &Path) -> Result<Infallible> {
     let source = Launch::new(options.manifest.as_deref(), options.profile)?;
+    listen(options.listen, source.manifest().profile)?;
     let image = source.image(RUNTIME)?;
     let signature = options.manifest.as_deref().map(read_signature);
     let signature = signature.transpose()?.flatten();
@@ -76,8 +82,21 @@ fn start(options: &Options, program: &Path) -> Result<Infallible> {
     for (name, value) in env::vars_os() {
         launch.variable(&[name.as_bytes(), b"=", value.as_bytes()].concat())?;
     }
+    veil_confine::apply(&mut launch, &source.manifest(), program)?;
     sigpipe::restore();
     launch.run()
+}
+
+/// A vault's runtime expects the socket as its standard input.
+fn listen(address: Option<SocketAddr>, profile: Profile) -> Result<()> {
+    let address = match (address, profile) {
+        (Some(address), Profile::Vault) => address,
+        (Some(_), _) => bail!("--listen is for the profile vault"),
+        (None, Profile::Vault) => bail!("a vault needs --listen ADDRESS:PORT"),
+        (None, _) => return Ok(()),
+    };
+    let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    Ok(rustix::stdio::dup2_stdin(listener)?)
 }
 
 fn read_signature(manifest: &Path) -> Result<Option<Signature>> {

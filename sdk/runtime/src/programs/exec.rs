@@ -141,6 +141,7 @@ impl Ready {
         let short_name = linux::terminated(short_name.unwrap_or_default());
         let mut args = [Arg::Value(PR_SET_NAME), Arg::In(&short_name)];
         let _ = forward::own(__NR_prctl, &mut args);
+        crate::watch::loaded(&self.path, program.bias);
         *OWN_PATH.lock() = self.path;
         let loaded = Loaded {
             entry: interpreter.as_ref().unwrap_or(&program).entry,

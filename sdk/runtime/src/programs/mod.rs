@@ -14,15 +14,16 @@ mod protected;
 mod status;
 mod storage;
 mod transfer;
+pub mod vault;
 
 use ::veil_calls::Call;
 use linux_raw_sys::general::*;
 use spin::Once;
-use veil_manifest::Manifest;
+use veil_manifest::{Manifest, Profile};
 
 use crate::entry::Frame;
 use crate::errno::Result;
-pub use exec::start;
+use crate::program::Inputs;
 pub use open::{closed, copied};
 pub use protected::exiting;
 
@@ -32,10 +33,19 @@ pub fn manifest() -> &'static Manifest<'static> {
     MANIFEST.call_once(|| Manifest::from_bytes(pages::manifest()).expect("it is measured"))
 }
 
+pub fn start(frame: &mut Frame, inputs: Inputs) {
+    crate::watch::start();
+    exec::start(frame, inputs);
+    if manifest().profile == Profile::Vault {
+        vault::serve(frame);
+    }
+}
+
 /// Gives nothing for a call that is the same as in any other enclave.
 pub fn intercept(call: &Call, frame: &mut Frame) -> Option<Result> {
     let [a, b, c, d, e, _] = call.args;
     match u32::try_from(call.number).ok()? {
+        _ if vault::is_closed() => vault::intercept(call),
         __NR_execve => Some(exec::replace(frame, AT_FDCWD, a, [b, c], 0)),
         __NR_execveat => Some(exec::replace(frame, a as i32, b, [c, d], e as u32)),
         _ if manifest().pins() => paths::intercept(call).or_else(|| open::intercept(call)),

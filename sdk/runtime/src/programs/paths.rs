@@ -45,7 +45,7 @@ pub fn read(address: u64) -> Result<Vec<u8>> {
 }
 
 /// The positions of a call's paths, each with the descriptor that it starts from.
-fn paths_of(call: &Call) -> impl Iterator<Item = (usize, i32)> {
+pub fn paths_of(call: &Call) -> impl Iterator<Item = (usize, i32)> {
     let args = match table::lookup(call.number).map(|row| &row.forms) {
         Some(Forms::One(form)) => form.args,
         _ => &[],

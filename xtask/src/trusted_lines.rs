@@ -1,4 +1,4 @@
-//! Counts our own lines that run at VMPL0: all of monitor/, platform/ and abi/ but their tests.
+//! Counts our own lines, but for tests, that run at VMPL0 and in ring 0 of VMPL2.
 
 use std::path::Path;
 
@@ -7,20 +7,29 @@ use anyhow::{Result, ensure};
 use crate::files;
 use crate::project::Project;
 
-const LIMIT: usize = 5000;
-const CRATES: [&str; 3] = ["monitor", "platform", "abi"];
+/// Each program's limit, and the crates that count towards it.
+const PROGRAMS: [(&str, usize, &[&str]); 2] = [
+    ("at VMPL0", 5000, &["monitor", "platform", "abi"]),
+    (
+        "in the gate",
+        1500,
+        &["services/enc/gate", "services/enc/space"],
+    ),
+];
 
 pub fn check(project: &Project) -> Result<()> {
-    let mut total = 0;
-    let mut shares = Vec::new();
-    for name in CRATES {
-        let lines = count_module_folder(&project.root.join(name).join("src"))?;
-        shares.push(format!("{name} {lines}"));
-        total += lines;
+    for (place, limit, crates) in PROGRAMS {
+        let mut total = 0;
+        let mut shares = Vec::new();
+        for name in crates {
+            let lines = count_module_folder(&project.root.join(name).join("src"))?;
+            shares.push(format!("{name} {lines}"));
+            total += lines;
+        }
+        let shares = shares.join(", ");
+        eprintln!("Lines {place}: {total} of at most {limit} ({shares})");
+        ensure!(total <= limit, "too much code runs {place}");
     }
-    let shares = shares.join(", ");
-    eprintln!("Lines at VMPL0: {total} of at most {LIMIT} ({shares})");
-    ensure!(total <= LIMIT, "too much code runs at VMPL0");
     Ok(())
 }
 

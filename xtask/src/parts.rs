@@ -37,9 +37,10 @@ pub enum Part {
 }
 
 /// Our own code comes first, so that a mistake in it shows before the long builds.
-pub const INSTALL_TREE: [Part; 5] = [
+pub const INSTALL_TREE: [Part; 6] = [
     Part::Firmware,
     Part::Tools,
+    Part::Sdk,
     Part::Initrd,
     Part::Emulator,
     Part::Linux,

@@ -1,0 +1,193 @@
+//! Gathers the files that a manifest must pin, as Linux and glibc's loader would find them, without
+//! running anything.
+
+mod needs;
+mod root;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+use veil_manifest::Hash;
+
+use crate::commands::say;
+use crate::files;
+use needs::{Needs, script_line};
+pub use root::Root;
+use root::normal;
+
+/// Built into Debian's loader, and then into those of other distributions.
+const DEFAULT_FOLDERS: [&str; 6] = [
+    "/lib/x86_64-linux-gnu",
+    "/usr/lib/x86_64-linux-gnu",
+    "/lib",
+    "/usr/lib",
+    "/lib64",
+    "/usr/lib64",
+];
+/// A library in a folder that is listed there is found only through the loader's cache.
+const LOADER_CONFIGURATION: &str = "/etc/ld.so.conf.d";
+const LOADER_CACHE: &str = "/etc/ld.so.cache";
+
+pub struct Pins<'a> {
+    root: &'a Root,
+    /// The program's `PATH` and `LD_LIBRARY_PATH`.
+    program_path: &'a str,
+    library_path: &'a str,
+    pub hashes: BTreeMap<String, Hash>,
+}
+
+impl<'a> Pins<'a> {
+    pub fn new(root: &'a Root, program_path: &'a str, library_path: &'a str) -> Self {
+        Self {
+            root,
+            program_path,
+            library_path,
+            hashes: BTreeMap::new(),
+        }
+    }
+
+    /// The guest's path of a program that is named as in a shell.
+    pub fn find_program(&self, name: &str) -> Result<String> {
+        let folders = self.program_path.split(':').filter(|_| !name.contains('/'));
+        let candidates = folders.map(|folder| normal(&format!("{folder}/{name}")));
+        let mut candidates = candidates.chain(self.root.guest_path(name));
+        let found = candidates.find(|path| self.root.locate(path).is_file());
+        found.with_context(|| format!("cannot find {name} among the guest's files"))
+    }
+
+    /// Pins a program, and all that it needs in order to start.
+    pub fn add_program(&mut self, path: &str) -> Result<()> {
+        if self.hashes.contains_key(path) {
+            return Ok(());
+        }
+        let bytes = self.add_file(path)?;
+        match script_line(&bytes).as_deref() {
+            Some([interpreter, arguments @ ..]) => {
+                if let (true, [command]) = (interpreter.ends_with("/env"), arguments) {
+                    self.add_program(&self.find_program(command)?)?;
+                }
+                self.add_program(&normal(interpreter))
+            }
+            _ => {
+                let needs = Needs::of_elf(&bytes);
+                let cause = || format!("{path} is neither an x86-64 ELF file nor a script");
+                self.add_libraries(path, needs.with_context(cause)?)
+            }
+        }
+    }
+
+    /// Pins a file or all in a directory, with the libraries of those that are ELF files.
+    pub fn add_tree(&mut self, path: &str) -> Result<()> {
+        self.add_beneath(path, &mut Vec::new())
+    }
+
+    fn add_beneath(&mut self, path: &str, parents: &mut Vec<PathBuf>) -> Result<()> {
+        let place = self.root.locate(path);
+        if !place.is_dir() {
+            let needs = Needs::of_elf(&self.add_file(path)?);
+            return needs.map_or(Ok(()), |needs| self.add_libraries(path, needs));
+        }
+        if parents.contains(&place) {
+            return Ok(());
+        }
+        let entries = fs::read_dir(&place);
+        let entries = entries.with_context(|| format!("cannot read {}", place.display()))?;
+        parents.push(place);
+        for entry in entries {
+            let name = entry?.file_name();
+            let child = name.to_str().map(|name| normal(&format!("{path}/{name}")));
+            let is_usable = |child: &String| {
+                let place = self.root.locate(child);
+                place.is_file() || place.is_dir()
+            };
+            match child.filter(is_usable) {
+                Some(child) => self.add_beneath(&child, parents)?,
+                None => say(format_args!("left out {name:?} in {path}")),
+            }
+        }
+        parents.pop();
+        Ok(())
+    }
+
+    fn add_file(&mut self, path: &str) -> Result<Vec<u8>> {
+        let place = self.root.locate(path);
+        let is_special = place.exists() && !place.is_file();
+        ensure!(!is_special, "{} is not a regular file", place.display());
+        let bytes = files::read(&place)?;
+        let hash = || Sha256::digest(&bytes).into();
+        self.hashes.entry(path.into()).or_insert_with(hash);
+        Ok(bytes)
+    }
+
+    /// Breadth first, and each name once, as the loader does.
+    fn add_libraries(&mut self, path: &str, needs: Needs) -> Result<()> {
+        let mut loaded = BTreeSet::new();
+        if let Some(interpreter) = &needs.interpreter {
+            let own = Needs::of_elf(&self.add_file(&normal(interpreter))?);
+            loaded.extend(own.and_then(|it| it.name));
+            // musl's loader is its C library.
+            loaded.extend(interpreter.contains("ld-musl").then(|| "libc.so".into()));
+        }
+        let mut pending = VecDeque::from([(path.to_owned(), needs, Vec::new())]);
+        while let Some((user, needs, inherited)) = pending.pop_front() {
+            let rpath = [folders(needs.rpath.as_deref(), &user), inherited].concat();
+            let mut search = match &needs.runpath {
+                Some(_) => Vec::new(),
+                None => rpath.clone(),
+            };
+            search.extend(folders(Some(self.library_path), path));
+            search.extend(folders(needs.runpath.as_deref(), &user));
+            search.extend(DEFAULT_FOLDERS.map(String::from));
+            for name in needs.libraries {
+                if loaded.insert(name.clone()) {
+                    let (library, needs) = self
+                        .add_library(&name, &search)
+                        .with_context(|| format!("cannot pin {name}, which {user} needs"))?;
+                    pending.push_back((library, needs, rpath.clone()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_library(&mut self, name: &str, search: &[String]) -> Result<(String, Needs)> {
+        let find_in = |folders: &[String]| {
+            folders.iter().find_map(|folder| {
+                let path = normal(Path::new(folder).join(name).to_str()?);
+                let needs = Needs::of_elf(&fs::read(self.root.locate(&path)).ok()?)?;
+                Some((path, needs))
+            })
+        };
+        let found = match find_in(search) {
+            Some(found) => found,
+            None => {
+                let found = find_in(&self.configured_folders());
+                let found = found.context("name its folder with --env LD_LIBRARY_PATH=DIR")?;
+                self.add_file(LOADER_CACHE)?;
+                found
+            }
+        };
+        self.add_file(&found.0)?;
+        Ok(found)
+    }
+
+    fn configured_folders(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.root.locate(LOADER_CONFIGURATION));
+        let lists = entries.into_iter().flatten().flatten().map(|it| it.path());
+        let lists = BTreeSet::from_iter(lists).into_iter();
+        let text = Vec::from_iter(lists.filter_map(|it| fs::read_to_string(it).ok())).join("\n");
+        let lines = text.lines().filter(|line| line.starts_with('/'));
+        lines.map(String::from).collect()
+    }
+}
+
+/// The folders of a search path, as the file at `user` means them.
+fn folders(list: Option<&str>, user: &str) -> Vec<String> {
+    let origin = normal(&format!("{user}/.."));
+    let list = list.unwrap_or_default().replace("${ORIGIN}", "$ORIGIN");
+    let folders = list.split(':').map(|it| it.replace("$ORIGIN", &origin));
+    folders.filter(|it| it.starts_with('/')).collect()
+}

@@ -34,6 +34,7 @@ pub fn build(project: &Project) -> Result<()> {
     audit_tools(project)?;
     python_environment(project)?;
     debian_guest(project)?;
+    crate::programs::build(project)?;
     hostile_module(project).map(drop)
 }
 

@@ -128,9 +128,8 @@ pub fn build_guest_command(project: &Project) -> Result<PathBuf> {
     let mut cargo = measured_cargo(project, "build", GUEST_TARGET)?;
     cargo.arg("--config=profile.firmware.package.veil.strip=true");
     let runtime = project.installed("share/veil/sdk/runtime.elf");
-    if runtime.exists() {
-        cargo.env("VEIL_RUNTIME", runtime);
-    }
+    ensure!(runtime.exists(), "run `cargo xtask build sdk` first");
+    cargo.env("VEIL_RUNTIME", runtime);
     compile("veil", cargo.arg("--package=veil"))?;
     Ok(project.target(GUEST_TARGET).join("firmware/veil"))
 }

@@ -1,0 +1,48 @@
+//! Unmodified programs for the tests of `veil run`: Debian's own, and two in target/veil-test/.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::apt::{self, Apt};
+use crate::cache::{self, Key};
+use crate::project::Project;
+use crate::{files, initrd, progress, setup};
+
+/// The libraries are nginx's.
+const PACKAGES: &[&str] = &[
+    "golang-1.19-go",
+    "libpcre2-8-0",
+    "libssl3",
+    "openssl",
+    "python3",
+    "sqlite3",
+];
+const GO: &str = "/usr/lib/go-1.19/bin/go";
+
+pub fn build(project: &Project) -> Result<()> {
+    setup::packages(PACKAGES)?;
+    nginx(project)?;
+    go_server(project)
+}
+
+/// Only unpacked, since installing it would start a server.
+fn nginx(project: &Project) -> Result<()> {
+    let unpacked = cache::result(project, "source-nginx", &Key::new(), |out| {
+        Apt::new(project, None)?.download(&["nginx"], out)?;
+        apt::unpack(&apt::find(out, "nginx_", ".deb")?, out)
+    })?;
+    let program = initrd::locate(&unpacked, "sbin/nginx")?;
+    files::copy(&program, &project.fixture("programs/nginx"))
+}
+
+fn go_server(project: &Project) -> Result<()> {
+    let source = project.root.join("tests/tests/programs/server.go");
+    let built = cache::result(project, "go-server", &Key::new().file(&source)?, |out| {
+        let mut go = Command::new(GO);
+        go.env_remove("GOROOT").env("CGO_ENABLED", "0");
+        go.args(["build", "-o", "server"]).arg(&source);
+        progress::step("Building the Go server", go.current_dir(out))
+    })?;
+    files::copy(&built.join("server"), &project.fixture("programs/server"))
+}

@@ -41,11 +41,7 @@ impl Hidden {
     /// Moves to a high number, so that the program gets the numbers that it would get natively.
     fn relocate(&self, lowest: u64) -> bool {
         let old = self.get();
-        let mut limits = [0_u64; 2];
-        let place = sys::address(&raw mut limits);
-        // SAFETY: Linux writes only to `limits`.
-        unsafe { sys::call(__NR_prlimit64, &[0, RLIMIT_NOFILE.into(), 0, place]) };
-        for from in (lowest..limits[0].min(1024)).rev() {
+        for from in (lowest..sys::limit(RLIMIT_NOFILE).min(1024)).rev() {
             // SAFETY: it takes no pointer.
             let new = unsafe { sys::call(__NR_fcntl, &[old, F_DUPFD_CLOEXEC.into(), from]) };
             if new >= 0 {

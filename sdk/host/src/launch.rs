@@ -129,6 +129,7 @@ impl Launch {
         let greeting = &mut self.greeting;
         (greeting.blocked_signals, greeting.ignored_signals) = signals::take_over();
         greeting.process = sys::process_id();
+        greeting.stack_limit = sys::limit(RLIMIT_STACK);
         greeting.ids = [__NR_getuid, __NR_geteuid, __NR_getgid, __NR_getegid]
             // SAFETY: they take no pointer.
             .map(|number| unsafe { sys::call(number, &[]) } as u64);

@@ -97,6 +97,15 @@ pub fn nanoseconds(clock: u32) -> u64 {
     time[0] * 1_000_000_000 + time[1]
 }
 
+/// The soft limit on a resource.
+pub fn limit(resource: u32) -> u64 {
+    let mut limits = [0_u64; 2];
+    let arguments = [0, resource.into(), 0, address(&raw mut limits)];
+    // SAFETY: Linux writes only to `limits`.
+    unsafe { call(__NR_prlimit64, &arguments) };
+    limits[0]
+}
+
 /// How many processors this thread may use.
 pub fn processors() -> u32 {
     let mut set = [0_u64; 16];

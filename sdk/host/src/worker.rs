@@ -22,8 +22,8 @@ use veil_window::{
 use crate::sys::{self, address, failure};
 use crate::{arena, calls, signals, threads};
 
-/// About a millisecond. Calls further apart than this are no burst.
-const IDLE_TICKS: u64 = 1 << 21;
+/// Under two milliseconds. Calls further apart than this are no burst.
+const IDLE_TICKS: u64 = 1 << 22;
 const SHORTEST_BURST: u32 = 64;
 const LONGEST_BURST: u32 = 1 << 14;
 /// A call for which a thread spun in vain costs about as much as this many calls save.
@@ -93,7 +93,8 @@ impl Streak {
         let now = sys::ticks();
         let is_close = now.wrapping_sub(self.last) < IDLE_TICKS;
         self.last = now;
-        self.length = if is_close { self.length + 1 } else { 0 };
+        // One gap may be only a pre-emption.
+        self.length = (self.length + 1).saturating_sub(if is_close { 0 } else { 4 });
         if self.length >= BURST.load(Relaxed) {
             self.length = 0;
             if !STARTING.swap(true, SeqCst) {

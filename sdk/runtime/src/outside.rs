@@ -22,10 +22,13 @@ use crate::sync::Word;
 use crate::thread::{self, Thread};
 use crate::{cpu, end, gate, user};
 
-/// About what two switches and a sleep cost. After this a thread stops spinning for the worker.
-const PATIENCE_TICKS: u64 = 1 << 19;
+/// A thread spins for the worker for as long as this many synchronous calls take. That outlasts an
+/// interrupt of the worker, on a fast machine as on a slow one.
+const PATIENCE: u64 = 8;
 const ALL_BITS: u32 = u32::MAX;
 
+/// The fewest ticks that a synchronous call has taken.
+static QUICKEST_CALL: Word = Word::new(1 << 20);
 /// Where the Linux process has its arena.
 static ARENA: Word = Word::new(0);
 
@@ -45,7 +48,13 @@ pub unsafe fn open(slots: usize) {
 /// For a vault that has closed. Its threads go on using the window among themselves.
 pub fn make_window_private(slots: usize) -> Result<()> {
     // SAFETY: the window holds only atomics, for which zeros are valid.
-    unsafe { gate::map(WINDOW..WINDOW + data(slots), MAP_PRIVATE | PROT_READ | PROT_WRITE, 0) }
+    unsafe {
+        gate::map(
+            WINDOW..WINDOW + data(slots),
+            MAP_PRIVATE | PROT_READ | PROT_WRITE,
+            0,
+        )
+    }
 }
 
 /// The word at an offset that [`wait`] was given.
@@ -112,7 +121,13 @@ pub fn call(call: &Call, flags: u64) -> i64 {
     {
         return result;
     }
-    ask(request)
+    let started = cpu::ticks();
+    let result = ask(request);
+    let ticks = cpu::ticks().wrapping_sub(started);
+    if ticks < QUICKEST_CALL.get() {
+        QUICKEST_CALL.set(ticks);
+    }
+    result
 }
 
 fn post(request: Request, flags: u64) -> Option<i64> {
@@ -133,7 +148,7 @@ fn post(request: Request, flags: u64) -> Option<i64> {
         if control.progress.load(SeqCst) == PROGRESS_DONE {
             break control.result.load(Relaxed) as i64;
         }
-        if cpu::ticks().wrapping_sub(started) > PATIENCE_TICKS {
+        if cpu::ticks().wrapping_sub(started) > PATIENCE * QUICKEST_CALL.get() {
             if change(posted, WORKER_LATE) {
                 return None;
             }

@@ -23,14 +23,16 @@ use crate::{
     cpu, debug, descriptors, end, fork, futex, heap, memory, programs, random, signal, thread, user,
 };
 
-/// Beyond what the arguments take.
-const STACK_SIZE: u64 = 8 << 20;
+/// The first stack follows Linux's limit within these bounds. The arguments do not count.
+const SMALLEST_STACK: u64 = 8 << 20;
+const LARGEST_STACK: u64 = 4 << 30;
 const GUARD_SIZE: u64 = 1 << 20;
 const FIRST_FLAGS: u64 = 0x202;
 const HEADER_SIZE: u64 = 56;
 const HWCAP2_FSGSBASE: u64 = 2;
 
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+static STACK_SIZE: Word = Word::new(0);
 pub static PROCESS: Word = Word::new(0);
 /// The real and effective user and group with which the enclave started.
 static IDS: [Word; 4] = [const { Word::new(0) }; 4];
@@ -81,6 +83,7 @@ pub fn start(frame: &mut Frame) {
     thread::current().reset();
     PROCESS.set(greeting.process);
     (IDS.iter().zip(greeting.ids)).for_each(|(place, id)| place.set(id));
+    STACK_SIZE.set(greeting.stack_limit.clamp(SMALLEST_STACK, LARGEST_STACK) & !(PAGE - 1));
     debug::set_tracing(greeting.trace != 0);
     descriptors::inherit(greeting.open_descriptors);
     signal::inherit(greeting.blocked_signals, greeting.ignored_signals);
@@ -140,8 +143,8 @@ pub fn enter(frame: &mut Frame, loaded: &Loaded, inputs: &Inputs) -> Result<()> 
     let path = add(loaded.path);
 
     let inputs_size = (strings.len() + 8 * (lists[0].len() + lists[1].len())) as u64;
-    require(inputs_size <= STACK_SIZE, E2BIG)?;
-    let size = GUARD_SIZE + STACK_SIZE + inputs_size.next_multiple_of(PAGE) + PAGE;
+    require(inputs_size <= SMALLEST_STACK, E2BIG)?;
+    let size = GUARD_SIZE + STACK_SIZE.get() + inputs_size.next_multiple_of(PAGE) + PAGE;
     let bottom = memory::mmap(0, size, 0, MAP_PRIVATE | MAP_ANONYMOUS, 0, 0)?;
     memory::mprotect(bottom + GUARD_SIZE, size - GUARD_SIZE, memory::READ_WRITE)?;
     let strings_at = bottom + size - 8 - strings.len() as u64;

@@ -138,8 +138,8 @@ impl Thread {
             other.locks.store(0, SeqCst);
             other.handle.set(0);
             other.lent.set(0);
-            *other.start.lock() = None;
         }
+        self.id.set(0);
         self.id.set(checked_id(id));
         self.is_live.store(true, SeqCst);
     }
@@ -160,7 +160,10 @@ impl Thread {
 
 /// Makes the gate's threads for all slots but the first, and gives their handles.
 pub fn reserve_all() -> Result<alloc::vec::Vec<u64>> {
-    THREADS[1..limit()].iter().map(Thread::make_handle).collect()
+    THREADS[1..limit()]
+        .iter()
+        .map(Thread::make_handle)
+        .collect()
 }
 
 /// Takes over the thread with which the enclave started.
@@ -221,6 +224,8 @@ pub fn create(frame: &Frame, arguments: &CloneArguments) -> Result {
     let thread = THREADS[..limit()].iter().find(is_free).ok_or(EAGAIN)?;
     USED.fetch_max(thread.slot() + 1, SeqCst);
     let handle = thread.make_handle().map_err(|_| EAGAIN)?;
+    // A thread that was asked to end may never have taken its own.
+    *thread.start.lock() = None;
     thread.must_end.store(false, SeqCst);
     let id = checked_id(outside::spawn(thread, handle, start.signal_mask)?);
     thread.id.set(id);
@@ -239,8 +244,15 @@ pub fn create(frame: &Frame, arguments: &CloneArguments) -> Result {
 /// The first thing that a new thread does. Linux can run it before its creator has finished.
 pub fn begin(frame: &mut Frame) {
     let thread = current();
-    let _ = outside::park_until(Patience::ENDLESS, || thread.start.lock().is_some());
-    let start = thread.start.lock().take().expect("a start");
+    let start = loop {
+        let _ = outside::park_until(Patience::ENDLESS, || thread.start.lock().is_some());
+        let mut start = thread.start.lock();
+        if let Some(start) = start.take_if(|_| !thread.must_end.load(SeqCst)) {
+            break start;
+        }
+        drop(start);
+        thread.end_if_asked();
+    };
     thread.reset();
     *frame = start.frame;
     start.vector_state.restore();
@@ -289,7 +301,6 @@ pub fn end_others() {
     while !others().all(is_harmless) {
         outside::pause();
     }
-    others().for_each(|other| *other.start.lock() = None);
 }
 
 pub fn arch_prctl(request: u32, address: u64) -> Result {

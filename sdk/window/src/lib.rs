@@ -113,6 +113,7 @@ pub struct Greeting {
     pub thread: u64,
     /// The real and effective user, then the real and effective group.
     pub ids: [u64; 4],
+    pub stack_limit: u64,
     pub blocked_signals: u64,
     pub ignored_signals: u64,
     /// One bit for each of the first 64.

@@ -58,17 +58,21 @@ pub fn run(options: &Options) -> ExitCode {
 
 fn find(name: &OsStr) -> Option<PathBuf> {
     if name.as_bytes().contains(&b'/') {
-        return path::absolute(name).ok();
+        return Some(name.into());
     }
     let folders = env::var_os("PATH").unwrap_or(DEFAULT_PATH.into());
     let mut candidates = env::split_paths(&folders).map(|folder| folder.join(name));
-    let found = candidates.find(|it| it.is_file() && access(it, Access::EXEC_OK).is_ok());
-    path::absolute(found?).ok()
+    candidates.find(|it| it.is_file() && access(it, Access::EXEC_OK).is_ok())
 }
 
 fn start(options: &Options, program: &Path) -> Result<Infallible> {
     let source = Launch::new(options.manifest.as_deref(), options.profile)?;
     listen(options.listen, source.manifest().profile)?;
+    // A script's interpreter opens it again, from the new working directory.
+    let program = &match source.manifest().directory {
+        Some(_) => path::absolute(program)?,
+        None => program.into(),
+    };
     let image = source.image(RUNTIME)?;
     let signature = options.manifest.as_deref().map(read_signature);
     let signature = signature.transpose()?.flatten();
@@ -95,7 +99,8 @@ fn listen(address: Option<SocketAddr>, profile: Profile) -> Result<()> {
         (None, Profile::Vault) => bail!("a vault needs --listen ADDRESS:PORT"),
         (None, _) => return Ok(()),
     };
-    let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    let listener =
+        TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     Ok(rustix::stdio::dup2_stdin(listener)?)
 }
 

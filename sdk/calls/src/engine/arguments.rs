@@ -36,8 +36,8 @@ pub fn send(
         }
         Arg::Remainder(_) => frame.bad(address),
         Arg::Array(extent) => match extent.size(arg(extent.count)) {
-            Some(size) => frame.input(address, size),
-            None => frame.bad(address),
+            Some(size) if size <= frame.room() => frame.input(address, size),
+            _ => send_header(frame, address, extent.header.into()),
         },
         Arg::Filled(extent, _) => {
             let count = &mut staged.call.args[usize::from(extent.count)];
@@ -164,6 +164,18 @@ fn count_down(frame: &mut Frame, shape: &Shape, slot: Slot, address: u64) -> Res
         frame.memory.write(address, &left);
     }
     Ok(())
+}
+
+/// Of an array that does not fit. Linux reads the header before it refuses the size.
+fn send_header(frame: &mut Frame, address: u64, size: usize) -> Slot {
+    frame.overflowed = true;
+    let header = &mut [0; 8][..size];
+    if size == 0 || !frame.read_into(address, header) {
+        return frame.bad(address);
+    }
+    let slot = frame.allocate_partial(size);
+    frame.window.put(slot.offset, &header[..slot.valid]);
+    slot
 }
 
 /// Lowers `count` to what the window holds.

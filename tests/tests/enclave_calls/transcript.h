@@ -1,0 +1,68 @@
+/* Makes raw system calls, and prints of each what must be the same in every run. */
+#pragma once
+
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Older versions of musl lack these. */
+#ifndef SYS_fchmodat2
+#define SYS_fchmodat2 452
+#endif
+#ifndef RWF_APPEND
+#define RWF_APPEND 16
+#endif
+#ifndef RENAME_EXCHANGE
+#define RENAME_NOREPLACE 1
+#define RENAME_EXCHANGE 2
+#endif
+
+#define SIX(a, b, c, d, e, f, ...) (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f)
+#define NOTE(varies, name, number, text, ...) \
+	note(varies, name, text, syscall(number, SIX(__VA_ARGS__, 0, 0, 0, 0, 0, 0)))
+/* Prints the result or the error. */
+#define SAME(name, ...) NOTE(0, #name, SYS_##name, #__VA_ARGS__, __VA_ARGS__)
+/* Prints the error, but of a result only that there was one. */
+#define VARIES(name, ...) NOTE(1, #name, SYS_##name, #__VA_ARGS__, __VA_ARGS__)
+#define SHOW(value) printf("  %s: %ld\n", #value, (long)(value))
+#define BYTES(pointer, size) show_bytes(#pointer, pointer, size)
+
+/* No mapping is here, and no descriptor has this number. */
+#define BAD ((void *)8)
+#define KERNEL ((void *)-4096L)
+#define CLOSED 99
+#define NOBODY 0x3ffffff
+
+/* Where accessible memory ends. */
+extern char *edge;
+/* Refilled by `fresh`, so that a call's writes show, and no others. */
+extern char buffer[4096];
+
+long note(int varies, const char *name, const char *text, long result);
+void show_bytes(const char *name, const void *pointer, size_t size);
+void *fresh(void);
+int file_with(const char *name, const char *text);
+/* Catches the signal without SA_RESTART. */
+void catch_signal(int number);
+/* Interrupts the calls that follow, until called with 0. */
+void interrupt_every(long microseconds);
+
+void transfers(void);
+void descriptors(void);
+void files(void);
+void sockets(void);
+void polling(void);
+void clocks(void);
+void signals(void);
+void processes(void);
+void ipc(void);

@@ -30,13 +30,16 @@ pub struct Test {
 impl CallRule {
     /// Refuses, with the cause, a rule that could have no effect.
     pub fn new(name: &str, test: Option<Test>, denies: bool) -> Result<Self, String> {
-        let Some(row) = table::named(name) else {
-            return Err(if INSIDE.iter().any(|inside| inside.1 == name) {
-                format!("{name} is answered inside the enclave; see [limits] and `processes`")
-            } else {
-                format!("{name:?} is not a call that reaches Linux")
-            });
-        };
+        let also_inside = ["rt_sigprocmask", "gettimeofday", "time"];
+        if name.starts_with("execve") {
+            return Err("exec stays inside the enclave, and `read` says what can be run".into());
+        } else if INSIDE.iter().any(|it| it.1 == name) || also_inside.contains(&name) {
+            return Err(format!(
+                "{name} is answered inside the enclave; see [limits] and `processes`"
+            ));
+        }
+        let row = table::named(name)
+            .ok_or_else(|| format!("{name:?} is not a call that reaches Linux"))?;
         let number = u32::from(row.number);
         if matches!(number, __NR_sendmmsg | __NR_recvmmsg) {
             return Err(format!(
@@ -109,22 +112,9 @@ fn is_ipc(row: &Row) -> bool {
         .any(|prefix| row.name.starts_with(prefix))
 }
 
-/// The mode that the call gives a file.
-fn mode(call: &Call) -> Option<u64> {
-    let creates = |flags: u64| flags as u32 & (O_CREAT | __O_TMPFILE) != 0;
-    let [_, b, c, d, ..] = call.args;
-    match call.number as u32 {
-        __NR_chmod | __NR_fchmod | __NR_creat | __NR_mknod => Some(b),
-        __NR_fchmodat | __NR_fchmodat2 | __NR_mknodat => Some(c),
-        __NR_open if creates(b) => Some(c),
-        __NR_openat if creates(c) => Some(d),
-        _ => None,
-    }
-}
-
 /// Whether the arguments keep within what the rules on paths and addresses can govern.
 fn is_governable(call: &Call) -> bool {
-    let [first, second, third, ..] = call.args.map(|arg| arg as u32);
+    let [first, second, third, fourth, ..] = call.args.map(|arg| arg as u32);
     match call.number as u32 {
         __NR_socket | __NR_socketpair => match (first, second & 0xf) {
             (AF_UNIX, _) => true,
@@ -138,7 +128,11 @@ fn is_governable(call: &Call) -> bool {
             (SOL_IP, IP_OPTIONS) | (SOL_IPV6, IPV6_RTHDR | IPV6_2292PKTOPTIONS)
         ),
         __NR_setpriority => first == PRIO_PROCESS,
-        _ => mode(call).is_none_or(Policy::permits_mode),
+        __NR_chmod | __NR_fchmod | __NR_creat | __NR_mknod => is_harmless_mode(second),
+        __NR_fchmodat | __NR_fchmodat2 | __NR_mknodat => is_harmless_mode(third),
+        __NR_open => permits_open(second, third),
+        __NR_openat => permits_open(third, fourth),
+        _ => true,
     }
 }
 
@@ -158,9 +152,15 @@ impl Policy<'_> {
                 && (self.allowed.is_empty() || any(&self.allowed))
                 && !any(&self.denied)
     }
+}
 
-    /// A set-ID file would lend the program's rights to whoever runs it, with no policy.
-    pub fn permits_mode(mode: u64) -> bool {
-        mode as u32 & (S_ISUID | S_ISGID) == 0
-    }
+/// A set-ID file would lend the program's rights to whoever runs it, with no policy.
+fn is_harmless_mode(mode: u32) -> bool {
+    mode & (S_ISUID | S_ISGID) == 0
+}
+
+/// Landlock lets any file or device be opened for neither reading nor writing.
+pub fn permits_open(flags: u32, mode: u32) -> bool {
+    let creates = flags & (O_CREAT | __O_TMPFILE) != 0;
+    flags & O_ACCMODE != O_ACCMODE && (!creates || is_harmless_mode(mode))
 }

@@ -102,6 +102,7 @@ fn some_things_need_no_rule_to_be_denied() {
         (__NR_socket, [AF_PACKET, SOCK_RAW, 0, 0]),
         (__NR_socket, [AF_INET, SOCK_STREAM, IPPROTO_SCTP as u32, 0]),
         (__NR_fchmod, [3, 0o4755, 0, 0]),
+        (__NR_open, [0, O_ACCMODE, 0, 0]),
         (__NR_openat, [0, 0, O_CREAT, 0o2755]),
     ] {
         assert!(
@@ -126,7 +127,8 @@ fn a_rule_that_could_have_no_effect_is_refused() {
         ("mmap", None, true, "answered inside"),
         ("sendmmsg", None, true, "as sendmsg"),
         ("getpid", None, true, "cannot be denied"),
-        ("execve", None, false, "can never"),
+        ("chroot", None, false, "can never"),
+        ("execve", None, true, "exec stays inside"),
         ("open", test(0, 1, 1), true, "not a number"),
         ("open", test(9, 1, 1), true, "not a number"),
         ("open", test(1, 1, 2), true, "`mask` lacks"),

@@ -10,7 +10,7 @@ use linux_raw_sys::general::*;
 use veil_calls::table::{self, Arg};
 use veil_calls::{Call, Memory, Trace};
 use veil_host::Filter;
-use veil_policy::Policy;
+use veil_policy::{Policy, permits_open};
 use veil_window::{INTERRUPTED, NOT_STARTED, Request};
 
 use crate::copy::{Copies, Region};
@@ -27,6 +27,8 @@ pub struct Guard {
     pub policy: Policy<'static>,
     pub names: Names,
     pub log: Log,
+    /// From here on, descriptors are not the program's.
+    pub first_own_descriptor: u64,
     pub family: Family,
     pub copies: Copies,
     pub limits_memory: bool,
@@ -125,9 +127,9 @@ impl Guard {
         let Some(Ok(form)) = table::lookup(call.number).map(|row| row.form(&call.args)) else {
             return DENIED;
         };
-        let log = u64::from(self.log.descriptor);
+        let end = self.first_own_descriptor;
         let mut args = form.args.iter().zip(call.args);
-        if args.any(|(kind, value)| matches!(kind, Arg::Fd) && value == log) {
+        if args.any(|(kind, value)| matches!(kind, Arg::Fd) && value as i64 >= end as i64) {
             return failure(EBADF);
         }
         if let Some(result) = paths::make_ungoverned(call, copy, &self.names) {
@@ -136,15 +138,15 @@ impl Guard {
         let [first, last, third, ..] = call.args;
         match call.number as u32 {
             __NR_listen => network::listen(call, &self.policy),
-            __NR_close_range if first <= last && first >= log => 0,
+            __NR_close_range if first <= last && first >= end => 0,
             __NR_close_range => make(&Call::new(
                 __NR_close_range,
-                &[first, last.min(log - 1), third],
+                &[first, last.min(end - 1), third],
             )),
             __NR_openat2
                 if copy
                     .words(third)
-                    .is_some_and(|[_, mode]| !Policy::permits_mode(mode)) =>
+                    .is_some_and(|[flags, mode]| !permits_open(flags as u32, mode as u32)) =>
             {
                 DENIED
             }

@@ -121,7 +121,8 @@ impl Places {
         }
     }
 
-    pub fn restrict(&self) -> io::Result<()> {
+    /// Gives files that must stay open for their rules to hold.
+    pub fn restrict(&self) -> io::Result<Vec<File>> {
         let query = [0, 0, LANDLOCK_CREATE_RULESET_VERSION.into()];
         // SAFETY: it takes no pointer.
         if unsafe { sys::call(__NR_landlock_create_ruleset, &query) } < NEEDED_ABI {
@@ -139,27 +140,22 @@ impl Places {
         let rules = checked("use Landlock", unsafe {
             sys::call(__NR_landlock_create_ruleset, &args)
         })?;
-        self.readable
-            .iter()
-            .try_for_each(|path| allow(rules, path, READ))?;
-        self.writable
-            .iter()
-            .try_for_each(|path| allow(rules, path, WRITE))?;
-        for device in HARMLESS_DEVICES
-            .map(Path::new)
-            .into_iter()
-            .filter(|it| it.exists())
-        {
-            allow(rules, device, FILE_RIGHTS)?;
+        let readable = self.readable.iter().map(|path| (&**path, READ));
+        let writable = self.writable.iter().map(|path| (&**path, WRITE));
+        let devices = HARMLESS_DEVICES.map(|path| (Path::new(path), FILE_RIGHTS));
+        let devices = devices.into_iter().filter(|(path, _)| path.exists());
+        let mut anchors = Vec::new();
+        for (path, rights) in readable.chain(writable).chain(devices) {
+            anchors.extend(Some(allow(rules, path, rights)?).filter(is_on_9p));
         }
         // SAFETY: it takes no pointer.
         let result = unsafe { sys::call(__NR_landlock_restrict_self, &[rules]) };
         sys::close(rules);
-        checked("use Landlock", result).map(drop)
+        checked("use Landlock", result).map(|_| anchors)
     }
 }
 
-fn allow(rules: u64, path: &Path, rights: u32) -> io::Result<()> {
+fn allow(rules: u64, path: &Path, rights: u32) -> io::Result<File> {
     let file = File::options()
         .read(true)
         .custom_flags(O_PATH as i32)
@@ -180,7 +176,17 @@ fn allow(rules: u64, path: &Path, rights: u32) -> io::Result<()> {
     ];
     // SAFETY: Linux only reads.
     let result = unsafe { sys::call(__NR_landlock_add_rule, &args) };
-    checked(&format!("allow {}", path.display()), result).map(drop)
+    checked(&format!("allow {}", path.display()), result).map(|_| file)
+}
+
+/// A rule belongs to an inode, and 9p, which shared folders use, makes a new one for each lookup of
+/// a file that is not open.
+fn is_on_9p(file: &File) -> bool {
+    let mut status = [0_u64; 15];
+    let args = [file.as_raw_fd() as u64, address(&raw mut status)];
+    // SAFETY: Linux writes only to `status`.
+    unsafe { sys::call(__NR_fstatfs, &args) };
+    status[0] == V9FS_MAGIC.into()
 }
 
 /// Through /proc/self/mem the program could rewrite the process that holds it to its policy.

@@ -10,6 +10,7 @@
 
 mod aside;
 mod copy;
+mod descriptors;
 mod family;
 mod guard;
 mod landlock;
@@ -20,6 +21,7 @@ mod privileges;
 mod sys;
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use linux_raw_sys::general::__NR_ioctl;
@@ -36,26 +38,33 @@ use crate::sys::checked;
 /// Sets the manifest's limit on memory and, if its profile says so, confines this process for good.
 /// The process must have one thread, and `launch` must be about to run.
 pub fn apply(launch: &mut Launch, manifest: &Manifest, program: &Path) -> io::Result<()> {
-    limit_enclave(launch, manifest.max_memory)?;
-    if manifest.flags() & FLAG_CONFINED == 0 {
+    let is_confined = manifest.flags() & FLAG_CONFINED != 0;
+    if is_confined || manifest.max_memory.is_some() {
+        limit_enclave(launch, manifest.max_memory)?;
+    }
+    if !is_confined {
         return Ok(());
     }
     let policy = Policy::from_bytes(manifest.confine.to_vec().leak())
         .ok_or_else(|| io::Error::other("the manifest's policy is of another release"))?;
     let places = landlock::Places::of(&policy, manifest, program)?;
+    let names = places.names(&policy);
     // A debug enclave answers this variable itself, and shows more.
     let asks_for_trace =
         !manifest.debug && std::env::var_os("VEIL_TRACE").is_some_and(|it| it == "1");
+    privileges::drop_capabilities()?;
+    let anchors = places.restrict()?;
+    let numbers = Vec::from_iter(anchors.iter().map(AsRawFd::as_raw_fd));
+    let first_own = descriptors::keep(&numbers, io::stderr().as_raw_fd())?;
     let guard = Guard {
-        log: log::Log::open(program, policy.trace || asks_for_trace)?,
+        log: log::Log::new(first_own, program, policy.trace || asks_for_trace),
+        first_own_descriptor: first_own.into(),
         family: family::Family::found(policy.processes.unwrap_or(DEFAULT_PROCESSES))?,
         copies: copy::Copies::reserve()?,
-        names: places.names(&policy),
+        names,
         limits_memory: manifest.max_memory.is_some(),
         policy,
     };
-    privileges::drop_capabilities()?;
-    places.restrict()?;
     privileges::filter_calls()?;
     launch.filter(Box::leak(Box::new(guard)));
     Ok(())

@@ -3,20 +3,17 @@
 #![allow(unsafe_code, reason = "writes with raw system calls")]
 
 use std::fmt::Display;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use linux_raw_sys::errno::{EBADF, EINTR};
+use linux_raw_sys::errno::EINTR;
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{AF_NETLINK, MSG_DONTWAIT, SOCK_RAW};
 use linux_raw_sys::netlink::{NETLINK_AUDIT, NLM_F_REQUEST};
 
 use crate::aside::aside;
-use crate::sys::{self, Text, address, checked, failure};
+use crate::sys::{self, Text, address, failure};
 
-/// A larger table of descriptors would slow each fork.
-const MOST_DESCRIPTORS: u64 = 0x4000;
 /// After this many denials, the audit log gets only those whose number is a power of two, so that a
 /// program cannot fill it.
 const AUDITED_IN_FULL: u32 = 256;
@@ -24,46 +21,20 @@ const AUDITED_IN_FULL: u32 = 256;
 type Line = Text<2600>;
 
 pub struct Log {
-    /// A duplicate of the first standard error. The limit on descriptors keeps the program from
-    /// putting another file here.
-    pub descriptor: u32,
+    /// A duplicate of the first standard error.
+    descriptor: u32,
     pub traces: bool,
     program: String,
 }
 
 impl Log {
-    pub fn open(program: &Path, traces: bool) -> io::Result<Self> {
-        let mut limits = [0_u64; 2];
-        let args = [0, RLIMIT_NOFILE.into(), 0, address(&raw mut limits)];
-        // SAFETY: Linux writes only to `limits`.
-        checked("read a limit", unsafe { sys::call(__NR_prlimit64, &args) })?;
-        let descriptor = limits[1].min(MOST_DESCRIPTORS) - 1;
-        let set_limits = |limits: [u64; 2]| {
-            let args = [0, RLIMIT_NOFILE.into(), address(&limits)];
-            // SAFETY: Linux only reads.
-            checked("limit descriptors", unsafe {
-                sys::call(__NR_prlimit64, &args)
-            })
-        };
-        set_limits([limits[1]; 2])?;
-        // The enclave's own descriptor may have the highest number.
-        let is_taken = |number: &u64| {
-            // SAFETY: it takes no pointer.
-            unsafe { sys::call(__NR_fcntl, &[*number, F_GETFD.into()]) != failure(EBADF) }
-        };
-        let descriptor = (3..=descriptor)
-            .rev()
-            .find(|it| !is_taken(it))
-            .unwrap_or(descriptor);
-        // SAFETY: it takes no pointer. With no standard error, only the audit log is left.
-        unsafe { sys::call(__NR_fcntl, &[2, F_DUPFD_CLOEXEC.into(), descriptor]) };
-        set_limits([limits[0].min(descriptor), descriptor])?;
+    pub fn new(descriptor: u32, program: &Path, traces: bool) -> Self {
         let name = program.file_name().unwrap_or_default().as_bytes();
-        Ok(Self {
-            descriptor: descriptor as u32,
+        Self {
+            descriptor,
             traces,
             program: name.escape_ascii().to_string().replace(' ', "\\x20"),
-        })
+        }
     }
 
     pub fn trace(&self, call: impl Display) {

@@ -87,10 +87,11 @@ int veil_enc_insist(struct veil_enclave *enc, struct veil_enc_call *call)
 	return error;
 }
 
+/* This must not insist: another task could keep the thread busy, and so the lock from reclaim. */
 int veil_enc_decline(struct veil_enclave *enc, u64 thread)
 {
 	struct veil_enc_call call = { .number = VEIL_ENC_DECLINE, .request.argument = thread };
 
 	guard(mutex)(&enc->lock);
-	return veil_enc_insist(enc, &call);
+	return veil_enc_call(enc, &call);
 }

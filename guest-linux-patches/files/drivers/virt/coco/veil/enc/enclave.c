@@ -43,7 +43,7 @@ static int get_handle(struct veil_enclave *enc)
 	LIST_HEAD(frames);
 	int error;
 
-	if (veil_enc_alloc_frames(&frames, FIRST_FRAMES, FIRST_FRAMES) < 0)
+	if (veil_enc_alloc_frames(&frames, FIRST_FRAMES, FIRST_FRAMES, 0) < 0)
 		return -ENOMEM;
 
 	call.size = veil_enc_list_frames(enc->list, &frames);
@@ -123,7 +123,7 @@ static int add_contents(struct veil_enclave *enc, struct veil_enc_add *add, unsi
 	LIST_HEAD(frames);
 	int error = 0;
 
-	if (pages > veil_enc_allowance(enc) || veil_enc_alloc_frames(&frames, pages, pages) < 0)
+	if (pages > veil_enc_allowance(enc) || veil_enc_alloc_frames(&frames, pages, pages, 0) < 0)
 		return -ENOMEM;
 
 	list_for_each_entry(page, &frames, lru) {

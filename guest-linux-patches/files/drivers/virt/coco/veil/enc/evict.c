@@ -285,7 +285,7 @@ static int restore_run(struct veil_enclave *enc, u64 address, struct ciphertext 
 	LIST_HEAD(frames);
 
 	veil_enc_note_memcg(enc);
-	count = veil_enc_alloc_frames(&frames, 1, most);
+	count = veil_enc_alloc_frames(&frames, 1, most, 0);
 	error = min(count, 0);
 	list_for_each_entry(frame, &frames, lru)
 		error = error ?: read_text(texts[i++], frame);

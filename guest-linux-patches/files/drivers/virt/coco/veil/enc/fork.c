@@ -48,36 +48,63 @@ static int copy_memory(struct veil_enclave *enc, struct veil_enclave *copy, u64 
 	return error;
 }
 
-static struct veil_enclave *make_copy(struct veil_enclave *enc, u64 thread, u64 *new_thread)
+/*
+ * Nothing can be evicted while the service copies. So if the copy does not fit,
+ * its frames come first: the pressure evicts pages, which then need no copy.
+ */
+static void reserve_frames(struct veil_enclave *enc, struct veil_enclave *copy)
 {
-	struct veil_enclave *copy = veil_enc_create(enc->flags, enc);
-	int error;
+	if (!veil_enc_would_swap(READ_ONCE(enc->frames)))
+		return;
 
-	if (IS_ERR(copy))
-		return copy;
+	while (READ_ONCE(copy->frames) < READ_ONCE(enc->frames) && !fatal_signal_pending(current) &&
+	       !veil_enc_donate(copy, __GFP_RETRY_MAYFAIL))
+		cond_resched();
+}
+
+static void set_evictable(struct veil_enclave *enc, bool evictable)
+{
+	guard(mutex)(&enc->lock);
+	enc->evictable = evictable;
+}
+
+static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 thread,
+		     u64 *new_thread)
+{
+	int error;
 
 	copy->limit = enc->limit;
 	copy->limited = enc->limited;
-	scoped_guard(mutex, &enc->lock) {
-		enc->evictable = false;
-		veil_enc_recall(enc, 0, TASK_SIZE_MAX);
-	}
+	reserve_frames(enc, copy);
 
-	error = veil_enc_share_evicted(enc, copy) ?: copy_memory(enc, copy, thread, new_thread);
-	if (error) {
-		/* The service lets go of the copy when it gives the fork up. */
-		veil_enc_decline(enc, thread);
-		veil_enc_close(copy);
-	} else {
-		copy->started = true;
-		scoped_guard(mutex, &copy->lock)
-			copy->evictable = true;
-		WRITE_ONCE(copy->spent, 0);
-	}
-
+	set_evictable(enc, false);
 	scoped_guard(mutex, &enc->lock)
-		enc->evictable = true;
-	return error ? NULL : copy;
+		veil_enc_recall(enc, 0, TASK_SIZE_MAX);
+	error = veil_enc_share_evicted(enc, copy) ?: copy_memory(enc, copy, thread, new_thread);
+	set_evictable(enc, true);
+	if (error)
+		return error;
+
+	copy->started = true;
+	set_evictable(copy, true);
+	WRITE_ONCE(copy->spent, 0);
+	return 0;
+}
+
+static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread, u64 *new_thread)
+{
+	struct veil_enc_call call = { .number = VEIL_ENC_DECLINE, .request.argument = thread };
+	struct veil_enclave *copy = veil_enc_create(enc->flags, enc);
+
+	if (!IS_ERR(copy)) {
+		if (!fill_copy(enc, copy, thread, new_thread))
+			return copy;
+		veil_enc_close(copy);
+	}
+
+	/* Only this lets the original's threads in again. */
+	guard(mutex)(&enc->lock);
+	return ERR_PTR(veil_enc_insist(enc, &call));
 }
 
 /**
@@ -95,9 +122,7 @@ struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 *ne
 	struct veil_enclave *copy = ERR_PTR(-EINTR);
 
 	if (!stop_others(enc)) {
-		copy = make_copy(enc, thread, new_thread);
-		if (IS_ERR(copy))
-			copy = ERR_PTR(veil_enc_decline(enc, thread));
+		copy = copy_or_decline(enc, thread, new_thread);
 		up_write(&enc->activity);
 	}
 	resume_others(enc);

@@ -23,19 +23,21 @@
 /**
  * veil_enc_alloc_frames() - Allocate frames at the calling task's expense
  * @frames: an empty list, which gets them
- * @least: how many are worth killing a process for
+ * @least: how many are needed
  * @most: how many to take if they are easy to get
+ * @effort: for the needed ones: 0 to kill a process if need be, or __GFP_RETRY_MAYFAIL
  *
  * Return: their number, or -ENOMEM with the list empty.
  */
-int veil_enc_alloc_frames(struct list_head *frames, unsigned int least, unsigned int most)
+int veil_enc_alloc_frames(struct list_head *frames, unsigned int least, unsigned int most,
+			  gfp_t effort)
 {
 	unsigned int count;
 	struct page *page;
 
 	for (count = 0; count < most; count++) {
 		page = alloc_page(GFP_KERNEL_ACCOUNT | __GFP_NOWARN |
-				  (count < least ? 0 : __GFP_NORETRY));
+				  (count < least ? effort : __GFP_NORETRY));
 		if (!page)
 			break;
 		list_add_tail(&page->lru, frames);
@@ -123,8 +125,8 @@ static int give(struct veil_enclave *enc, struct list_head *frames, int count)
 	return error;
 }
 
-/* Adds at least one frame to the pool. */
-int veil_enc_donate(struct veil_enclave *enc)
+/* Adds at least one frame to the pool, with @effort as for veil_enc_alloc_frames(). */
+int veil_enc_donate(struct veil_enclave *enc, gfp_t effort)
 {
 	unsigned long most = clamp(READ_ONCE(enc->frames) / 4, LEAST_DONATION, MOST_DONATION);
 	LIST_HEAD(frames);
@@ -135,7 +137,7 @@ int veil_enc_donate(struct veil_enclave *enc)
 		return -ENOMEM;
 
 	veil_enc_note_memcg(enc);
-	count = veil_enc_alloc_frames(&frames, 1, most);
+	count = veil_enc_alloc_frames(&frames, 1, most, effort);
 	if (count < 0)
 		return count;
 
@@ -159,7 +161,7 @@ int veil_enc_make_room(struct veil_enclave *enc, int error)
 	if (fatal_signal_pending(current))
 		return -EINTR;
 	if (error == -ENOSPC)
-		return veil_enc_donate(enc);
+		return veil_enc_donate(enc, 0);
 
 	schedule_timeout_killable(1);
 	return 0;

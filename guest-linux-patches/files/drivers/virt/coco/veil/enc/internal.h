@@ -160,13 +160,14 @@ int veil_enc_share_evicted(struct veil_enclave *enc, struct veil_enclave *copy);
 struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 *new_thread);
 
 /* frames.c */
-int veil_enc_alloc_frames(struct list_head *frames, unsigned int least, unsigned int most);
+int veil_enc_alloc_frames(struct list_head *frames, unsigned int least, unsigned int most,
+			  gfp_t effort);
 int veil_enc_hide_frames(struct list_head *frames);
 void veil_enc_free_frames(struct list_head *frames);
 struct page *veil_enc_reveal_frame(u64 frame);
 size_t veil_enc_list_frames(u64 *list, struct list_head *frames);
 long veil_enc_take_back(struct veil_enclave *enc, struct veil_enc_call *call);
-int veil_enc_donate(struct veil_enclave *enc);
+int veil_enc_donate(struct veil_enclave *enc, gfp_t effort);
 int veil_enc_make_room(struct veil_enclave *enc, int error);
 
 /* loan.c */
@@ -176,6 +177,7 @@ void veil_enc_forget_loans(struct veil_enclave *enc, u64 start, u64 end);
 
 /* reclaim.c */
 void veil_enc_offer_to_reclaim(struct mem_cgroup *memcg);
+bool veil_enc_would_swap(long frames);
 
 /* run.c */
 int veil_enc_lend_slots(void);

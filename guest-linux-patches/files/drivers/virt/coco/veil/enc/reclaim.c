@@ -23,15 +23,34 @@ void veil_enc_offer_to_reclaim(struct mem_cgroup *memcg)
 		set_shrinker_bit(memcg, node, shrinker->id);
 }
 
+static bool has_swap(struct mem_cgroup *memcg)
+{
+	return (memcg ? mem_cgroup_get_nr_swap_pages(memcg) : get_nr_swap_pages()) > 0;
+}
+
+/* Whether the calling task can get so many frames only by having others swapped out. */
+bool veil_enc_would_swap(long frames)
+{
+	struct mem_cgroup *own = get_mem_cgroup_from_current();
+	long room = si_mem_available();
+	bool would_swap;
+
+	for (struct mem_cgroup *memcg = own; memcg; memcg = parent_mem_cgroup(memcg))
+		room = min_t(long, room,
+			     READ_ONCE(memcg->memory.max) - page_counter_read(&memcg->memory));
+
+	would_swap = room < frames && has_swap(own);
+	mem_cgroup_put(own);
+	return would_swap;
+}
+
 /* The _SPENT bits of the kinds of memory that this reclaimer can use. */
 static unsigned long wanted_by(struct shrink_control *control)
 {
 	unsigned long wanted = BIT(VEIL_ENC_POOL_SPENT);
-	long swap = control->memcg ? mem_cgroup_get_nr_swap_pages(control->memcg)
-				   : get_nr_swap_pages();
 
 	/* Eviction frees nothing without swap, and is not what drop_caches asks for. */
-	if (swap > 0 && current->reclaim_state && control->gfp_mask & __GFP_FS)
+	if (has_swap(control->memcg) && current->reclaim_state && control->gfp_mask & __GFP_FS)
 		wanted |= BIT(VEIL_ENC_PAGES_SPENT);
 	return wanted;
 }

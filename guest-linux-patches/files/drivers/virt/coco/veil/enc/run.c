@@ -131,7 +131,7 @@ static int serve(struct veil_enclave *enc, u64 thread, struct veil_gate_slot *re
 
 	switch (result->exit) {
 	case VEIL_EXIT_NEEDS_FRAMES:
-		return veil_enc_donate(enc);
+		return veil_enc_donate(enc, 0);
 	case VEIL_EXIT_NEEDS_PAGE:
 		return veil_enc_restore(enc, details[0]);
 	case VEIL_EXIT_NEEDS_LOAN:

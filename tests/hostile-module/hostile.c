@@ -13,6 +13,10 @@
  *	block BEGIN END WORD...		-> the header's first 4 words, after a switch
  *	service BEGIN END ID CALL WORD...
  *					-> the status, and the reply's first 3 words
+ *	reply BEGIN END ID CALL WORD...	-> the status, and the whole reply
+ *	gate SLOTS THREAD ARGUMENT ENCLAVE
+ *					-> the exit and its details, with interrupts masked
+ *	search WORD WORD WORD		-> how often the direct map has their complement
  *	call FUNCTION ARGUMENT...	-> what the function returns
  *	frame POINTER			-> the address, which is never freed from now on
  *	pointer ADDRESS			-> where the direct map has it
@@ -25,7 +29,7 @@
  *
  * An ADDRESS is physical, and a POINTER virtual.
  * BEGIN and END are the addresses of veil_call_begin() and veil_call_end(),
- * which are not exported.
+ * which are not exported. SLOTS is that of the driver's gate_slots.
  */
 #include <linux/io.h>
 #include <linux/kernel_read_file.h>
@@ -34,9 +38,11 @@
 #include <linux/module.h>
 #include <linux/proc_fs.h>
 #include <linux/uaccess.h>
+#include <linux/unaligned.h>
 #include <linux/veil.h>
 #include <linux/vmalloc.h>
 #include <linux/workqueue.h>
+#include <uapi/linux/veil_enc.h>
 #include <asm/sev.h>
 #include <asm/tlbflush.h>
 
@@ -44,7 +50,7 @@
 #define MAX_ARGUMENTS	32
 
 static DEFINE_MUTEX(lock);
-static char answer[128];
+static char answer[MAX_ARGUMENTS * 17 + 1];
 static void *own;
 
 static u64 msr_request(u64 request)
@@ -107,7 +113,8 @@ static void raw_block_call(u64 *values)
 	end(flags);
 }
 
-static void service_call(u64 *values, int count)
+/* Returns how many words the reply has. */
+static int service_call(u64 *values, int count)
 {
 	void *(*begin)(unsigned long *flags) = (void *)values[0];
 	void (*end)(unsigned long flags) = (void *)values[1];
@@ -124,8 +131,88 @@ static void service_call(u64 *values, int count)
 	while (READ_ONCE(header->state) != VEIL_STATE_DONE)
 		msr_request(GHCB_MSR_VMPL_REQ_LEVEL(1));
 	values[0] = header->status;
-	memcpy(values + 1, payload, 3 * sizeof(*values));
+	count = min_t(u32, header->reply_size / sizeof(*values), MAX_ARGUMENTS - 1);
+	memcpy(values + 1, payload, max(count, 3) * sizeof(*values));
 	end(flags);
+	return count;
+}
+
+/* Linux keeps it at 1. */
+static void set_interrupt_priority(u64 priority)
+{
+	asm volatile("mov %0, %%cr8" : : "r" (priority) : "memory");
+}
+
+static void enter_gate(u64 *values)
+{
+	struct veil_gate_slot *slots = *(struct veil_gate_slot **)values[0];
+	struct veil_gate_slot *slot = &slots[smp_processor_id()];
+
+	set_interrupt_priority(15);
+	*slot = (struct veil_gate_slot){
+		.thread = values[1],
+		.argument = values[2],
+		.details = { values[3] },
+	};
+	WRITE_ONCE(slot->state, VEIL_STATE_PENDING);
+	while (READ_ONCE(slot->state) != VEIL_STATE_DONE)
+		msr_request(GHCB_MSR_VMPL_REQ_LEVEL(VEIL_LEVEL_ENCLAVES));
+	values[0] = slot->exit;
+	memcpy(values + 1, slot->details, sizeof(slot->details));
+	set_interrupt_priority(1);
+}
+
+#define NEEDLE_SIZE	24
+
+/* The needle is inverted, so that the search does not find its own copy. */
+static unsigned int search_page(const u8 *page, const u8 *needle)
+{
+	unsigned int found = 0, length;
+
+	for (const u8 *at = page; at <= page + PAGE_SIZE - NEEDLE_SIZE; at++) {
+		for (length = 0; length < NEEDLE_SIZE; length++)
+			if ((at[length] ^ needle[length]) != 0xff)
+				break;
+		found += length == NEEDLE_SIZE;
+	}
+	return found;
+}
+
+/* Any copy of the needle has an aligned word that begins in its first 8 bytes. */
+static bool may_hold(const u64 *page, const u8 *needle)
+{
+	for (const u64 *word = page; word < page + PAGE_SIZE / sizeof(*word); word++)
+		for (int i = 0; *word && i < sizeof(*word); i++)
+			if ((*word ^ get_unaligned((u64 *)(needle + i))) == U64_MAX)
+				return true;
+	return false;
+}
+
+static bool is_mapped(void *page)
+{
+	unsigned int level;
+	pte_t *entry = lookup_address((unsigned long)page, &level);
+
+	return entry && pte_flags(*entry) & _PAGE_PRESENT;
+}
+
+/* Linux cannot read the VMSAs of its other CPUs, so this is for a VM with one. */
+static u64 search(const u8 *needle)
+{
+	unsigned long last = PHYS_PFN(__pa(high_memory - 1));
+	u64 found = 0;
+
+	for (unsigned long pfn = 1; pfn <= last; pfn++) {
+		unsigned long offset = PFN_PHYS(pfn) - phys_base;
+		void *page = (void *)(__START_KERNEL_map + offset);
+
+		/* Only the image's own mapping knows which of its pages the host shares. */
+		if (offset >= KERNEL_IMAGE_SIZE || !is_mapped(page))
+			page = pfn_to_kaddr(pfn);
+		if (is_mapped(page) && page_is_ram(pfn) && may_hold(page, needle))
+			found += search_page(page, needle);
+	}
+	return found;
 }
 
 /* A new mapping, in which paging forbids nothing. */
@@ -226,6 +313,8 @@ static int act(const char *command, u64 *values)
 		get_page(pfn_to_page(PHYS_PFN(values[0])));
 	} else if (!strcmp(command, "pointer")) {
 		values[0] = (unsigned long)__va(values[0]);
+	} else if (!strcmp(command, "search")) {
+		values[0] = search((u8 *)values);
 	} else if (!strcmp(command, "tamper")) {
 		tampered_code = values[0];
 	} else {
@@ -290,6 +379,12 @@ static int call(const char *command, u64 *values, int count)
 	}
 	if (!strcmp(command, "service")) {
 		service_call(values, count);
+		return 4;
+	}
+	if (!strcmp(command, "reply"))
+		return 1 + service_call(values, count);
+	if (!strcmp(command, "gate")) {
+		enter_gate(values);
 		return 4;
 	}
 	return 0;

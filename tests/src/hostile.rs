@@ -12,7 +12,8 @@ pub struct Hostile<'a> {
 
 fn command_line(command: &str, numbers: &[u64]) -> String {
     let numbers: String = numbers.iter().map(|it| format!(" {it:x}")).collect();
-    format!("echo {command}{numbers} > /proc/hostile && cat /proc/hostile")
+    // The shell does all this itself, which is much quicker than starting a program.
+    format!("echo {command}{numbers} > /proc/hostile && read it < /proc/hostile && echo $it")
 }
 
 fn hex(text: &str) -> u64 {
@@ -32,7 +33,18 @@ impl<'a> Hostile<'a> {
     #[track_caller]
     pub fn ask(&self, command: &str, numbers: &[u64]) -> Vec<u64> {
         let script = format!("taskset 1 sh -c '{}'", command_line(command, numbers));
-        let answer = self.vm.sh(&script).success();
+        self.answer_to(&script)
+    }
+
+    /// Quicker than [`Hostile::ask`].
+    #[track_caller]
+    pub fn ask_on_any_cpu(&self, command: &str, numbers: &[u64]) -> Vec<u64> {
+        self.answer_to(&command_line(command, numbers))
+    }
+
+    #[track_caller]
+    fn answer_to(&self, script: &str) -> Vec<u64> {
+        let answer = self.vm.sh(script).success();
         answer.split_whitespace().map(hex).collect()
     }
 
@@ -43,7 +55,7 @@ impl<'a> Hostile<'a> {
     }
 
     pub fn read(&self, address: u64) -> u64 {
-        self.ask("read", &[address])[0]
+        self.ask_on_any_cpu("read", &[address])[0]
     }
 
     pub fn write(&self, address: u64, words: &[u64]) {

@@ -12,6 +12,8 @@ use crate::slot::Slot;
 use crate::{Outcome, Running, checkout, install_tree, time_limit};
 
 pub(crate) const STATS_FILE: &str = "stats.json";
+/// If a project has this folder, it takes the place of the install tree.
+pub(crate) const OWN_TREE: &str = "tree";
 const CONSOLE_FILE: &str = "console.log";
 
 pub struct Project(TempDir);
@@ -94,7 +96,8 @@ impl Project {
 
     /// `veilctl`, ready to start in this project.
     pub fn veilctl_command(&self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
-        let mut command = Command::new(install_tree().join("bin/veilctl"));
+        let own = Some(self.file(OWN_TREE)).filter(|tree| tree.exists());
+        let mut command = Command::new(own.unwrap_or_else(install_tree).join("bin/veilctl"));
         command.args(arguments).current_dir(self.path());
         command.env_remove("RUST_BACKTRACE");
         command

@@ -1,0 +1,82 @@
+//! Acting as a bad host, through a second control socket of the emulator.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::project::OWN_TREE;
+use crate::{Project, Vm, checkout, install_tree};
+
+const EMULATOR: &str = "libexec/veil/qemu-system-x86_64";
+
+pub struct BadHost {
+    pub vm: Vm,
+    control: UnixStream,
+    _socket_folder: TempDir,
+}
+
+impl BadHost {
+    /// Boots a new project, from an install tree whose emulator is a script that adds the socket.
+    pub fn boot(options: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        // A hard link needs the install tree's file system, and a socket needs a short path.
+        let folder = TempDir::with_prefix_in("veil-test-", checkout().join("target")).unwrap();
+        let (project, socket_folder) = (Project::in_folder(folder), TempDir::new().unwrap());
+        let socket = socket_folder.path().join("control");
+        let (real, tree) = (install_tree(), project.file(OWN_TREE));
+        fs::create_dir_all(tree.join("bin")).unwrap();
+        fs::create_dir_all(tree.join("libexec/veil")).unwrap();
+        fs::hard_link(real.join("bin/veilctl"), tree.join("bin/veilctl")).unwrap();
+        symlink(real.join("share"), tree.join("share")).unwrap();
+        let script = format!(
+            "#!/bin/sh\nexec '{}' -qmp 'unix:{},server=on,wait=off' \"$@\"\n",
+            real.join(EMULATOR).display(),
+            socket.display()
+        );
+        fs::write(tree.join(EMULATOR), script).unwrap();
+        fs::set_permissions(tree.join(EMULATOR), Permissions::from_mode(0o755)).unwrap();
+
+        let host = Self {
+            vm: Vm::boot_in(project, options),
+            control: UnixStream::connect(socket).unwrap(),
+            _socket_folder: socket_folder,
+        };
+        host.execute("qmp_capabilities", json!({}));
+        host
+    }
+
+    #[track_caller]
+    fn execute(&self, command: &str, arguments: Value) {
+        let request = json!({ "execute": command, "arguments": arguments });
+        writeln!(&self.control, "{request}").unwrap();
+        // Nothing may be read beyond the answer's line.
+        let lines = BufReader::with_capacity(1, &self.control).lines();
+        let mut messages = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+        let answer = messages.find(|it| it.get("return").or(it.get("error")).is_some());
+        assert!(
+            answer.as_ref().is_some_and(|it| it.get("error").is_none()),
+            "{request} gave {answer:?}"
+        );
+    }
+
+    /// See docs/emulator.md for the commands.
+    #[track_caller]
+    pub fn meddle(&self, command: &str) {
+        let arguments = json!({ "path": "/objects/snp", "property": "meddle", "value": command });
+        self.execute("qom-set", arguments);
+    }
+
+    /// What the host sees of the first `size` bytes of the guest's RAM.
+    pub fn dump(&self, size: u64) -> Vec<u8> {
+        let file = self.vm.project().file("dump");
+        self.execute(
+            "pmemsave",
+            json!({ "val": 0, "size": size, "filename": file }),
+        );
+        fs::read(file).unwrap()
+    }
+}

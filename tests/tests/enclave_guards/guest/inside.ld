@@ -1,0 +1,5 @@
+OUTPUT_FORMAT(binary)
+SECTIONS {
+	.text : { *(.entry) *(.text*) *(.rodata*) }
+	/DISCARD/ : { *(*) }
+}

@@ -24,7 +24,9 @@ pub fn give(project: &Project) -> Result<()> {
     audit_log(stage)?;
     println!("4. The intruder tries to put code into the kernel\n");
     kernel_code(stage)?;
-    println!("5. The intruder, now in control of the kernel, goes for the monitor\n");
+    println!("5. The intruder reads a program's memory\n");
+    enclaves(stage)?;
+    println!("6. The intruder, now in control of the kernel, goes for the monitor\n");
     isolation(stage)?;
     println!(
         "Every protection held. kci does not stop an intruder who changes only the kernel's \
@@ -129,6 +131,32 @@ fn kernel_code(stage: &mut Stage) -> Result<()> {
             .text
             .starts_with(&format!("{:x} ", svsm::Error::BAD_ADDRESS.0)),
         "Not even the kernel can have a page of its code replaced. Writing it would stop the VM.",
+    )
+}
+
+fn enclaves(stage: &mut Stage) -> Result<()> {
+    stage.compile("keeper", include_str!("tour/keeper.c"))?;
+    stage.guest(
+        "peek() { read pid at && dd if=/proc/$pid/mem bs=1 skip=$at count=11 status=none |
+    tr -d '\\0'; kill $pid; }",
+    )?;
+    let outside = stage.guest("VEIL_ENCLAVE=off /mnt/share/keeper | peek")?;
+    verdict(
+        outside.succeeded_with("PIN"),
+        "Root can read the PIN that an ordinary process has made up.",
+    )?;
+
+    let inside = stage.guest("/mnt/share/keeper | peek")?;
+    verdict(
+        inside.status == 0 && !inside.text.contains("PIN"),
+        "In its enclave, the same program shows Linux nothing.",
+    )?;
+
+    let measured = stage.veilctl("enclave measure share/keeper", &[""])?;
+    let logged = stage.owner_filtered("log fetch --trust-emulator", &["op=start enclave="])?;
+    verdict(
+        measured.status == 0 && logged.succeeded_with(measured.text.trim()),
+        "The owner can tell from the file alone which program that enclave ran.",
     )
 }
 

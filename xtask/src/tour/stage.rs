@@ -121,7 +121,21 @@ impl<'a> Stage<'a> {
 
     /// Keeps only the lines of standard output that hold one of `wanted`.
     pub fn owner_filtered(&self, arguments: &str, wanted: &[&str]) -> Result<Outcome> {
-        let arguments = format!("{arguments} --connect {}", self.address);
+        self.veilctl(&format!("{arguments} --connect {}", self.address), wanted)
+    }
+
+    /// Builds a program for an enclave, as `name` in /mnt/share.
+    pub fn compile(&self, name: &str, source: &str) -> Result<()> {
+        files::write(&self.folder.path().join(format!("{name}.c")), source)?;
+        let arguments = format!("{name}.c -o share/{name}");
+        println!("  host$ veil-cc {arguments}");
+        let mut compiler = Command::new(self.project.installed("bin/veil-cc"));
+        compiler.current_dir(self.folder.path());
+        compiler.args(arguments.split(' ')).run()
+    }
+
+    /// Like [`Stage::owner_filtered`], for a command that needs no VM.
+    pub fn veilctl(&self, arguments: &str, wanted: &[&str]) -> Result<Outcome> {
         match wanted {
             [""] => println!("  host$ veilctl {arguments}"),
             _ => println!(

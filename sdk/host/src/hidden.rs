@@ -5,13 +5,14 @@
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::SeqCst;
 
-use linux_raw_sys::errno::{EBADF, EMFILE};
+use linux_raw_sys::errno::EMFILE;
 use linux_raw_sys::general::*;
 use veil_calls::Call;
 
 use crate::sys::{self, failure};
 
 const NONE: u32 = u32::MAX;
+const NEVER_OPEN: u64 = i32::MAX as u64;
 
 pub struct Hidden(AtomicU32);
 
@@ -54,6 +55,13 @@ impl Hidden {
     }
 }
 
+/// Whether the process could open one more descriptor.
+pub fn has_room() -> bool {
+    // SAFETY: it takes no pointer.
+    let spare = unsafe { sys::call(__NR_fcntl, &[DEVICE.get(), F_DUPFD_CLOEXEC.into(), 0]) };
+    u64::try_from(spare).map(sys::close).is_ok()
+}
+
 fn find(descriptor: u64) -> Option<&'static Hidden> {
     let descriptor = descriptor as u32;
     let is_it = |hidden: &&Hidden| descriptor != NONE && hidden.get() == descriptor.into();
@@ -66,10 +74,12 @@ pub fn around(call: &Call, make: impl Fn(&Call) -> i64) -> i64 {
     let [first, second, third, ..] = call.args;
     match call.number as u32 {
         __NR_close | __NR_dup | __NR_dup2 | __NR_dup3 | __NR_fcntl | __NR_ioctl | __NR_fstat
-        | __NR_read | __NR_write | __NR_lseek | __NR_fsync
+        | __NR_newfstatat | __NR_statx | __NR_read | __NR_write | __NR_lseek | __NR_fsync
             if find(first).is_some() =>
         {
-            failure(EBADF)
+            let mut call = *call;
+            call.args[0] = NEVER_OPEN;
+            make(&call)
         }
         __NR_dup2 | __NR_dup3 if find(second).is_some_and(|hidden| !hidden.relocate(0)) => {
             failure(EMFILE)

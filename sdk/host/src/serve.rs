@@ -5,7 +5,7 @@
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use linux_raw_sys::errno::EINVAL;
+use linux_raw_sys::errno::{EAGAIN, EINVAL};
 use linux_raw_sys::general::*;
 use veil_calls::Call;
 use veil_window::{
@@ -70,6 +70,8 @@ pub fn serve(own: &mut Own) -> i64 {
         Request::Spawn { slot, thread, mask } => threads::spawn(slot, thread, mask),
         Request::Retire {} => sys::exit_thread(),
         Request::Kick { slot } => threads::kick(slot),
+        // The copy needs a descriptor, and the driver finds that out too late to fail the fork.
+        Request::PrepareFork { .. } if !hidden::has_room() => failure(EAGAIN),
         Request::PrepareFork {
             exit_signal,
             is_vfork,

@@ -5,7 +5,6 @@
 
 #![allow(unsafe_code, reason = "starts a thread")]
 
-use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
@@ -15,7 +14,7 @@ use linux_raw_sys::prctl::{PR_GET_NAME, PR_SET_NAME, PR_SET_VMA};
 use veil_calls::Call;
 use veil_window::{
     Control, INTERRUPTIBLE, KICK_SIGNAL, NOT_FOR_WORKER, PROGRESS_AWAITED, PROGRESS_DONE,
-    PROGRESS_PENDING, Request, WORKER_ABSENT, WORKER_BUSY, WORKER_LATE, WORKER_POLLING,
+    PROGRESS_PENDING, Request, Spinner, WORKER_ABSENT, WORKER_BUSY, WORKER_LATE, WORKER_POLLING,
     WORKER_POSTED,
 };
 
@@ -126,7 +125,7 @@ extern "C" fn main(_: usize) -> ! {
     let state = &arena::common().worker;
     let change = |from, to| state.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
     let (mut credit, mut served) = (2 * MISS_COST, 0_u64);
-    let mut last = sys::ticks();
+    let (mut last, mut spinner) = (sys::ticks(), Spinner::default());
     state.store(WORKER_POLLING, SeqCst);
     loop {
         let seen = state.load(SeqCst);
@@ -135,7 +134,7 @@ extern "C" fn main(_: usize) -> ! {
                 let was_in_time = serve(slot as usize);
                 credit = MOST_CREDIT.min(credit + if was_in_time { 1 } else { -MISS_COST });
                 served += u64::from(was_in_time);
-                last = sys::ticks();
+                (last, spinner) = (sys::ticks(), Spinner::default());
             }
         } else if seen == WORKER_LATE && change(seen, WORKER_POLLING) {
             credit -= MISS_COST;
@@ -149,7 +148,7 @@ extern "C" fn main(_: usize) -> ! {
             }
             break;
         }
-        spin_loop();
+        spinner.spin();
     }
     let burst = if served < MOST_CREDIT as u64 {
         LONGEST_BURST.min(2 * BURST.load(Relaxed))

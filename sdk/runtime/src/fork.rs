@@ -66,11 +66,12 @@ fn fork(frame: &mut Frame, arguments: &CloneArguments) -> Result {
     let thread = thread::current();
     let id = sync::alone(|| -> Result {
         let is_child = gate::fork().map_err(|_| ENOMEM)?;
-        let id = outside::request(Request::Forked {})?;
+        let id = outside::request(Request::Forked {});
         if !is_child {
-            return Ok(thread::checked_id(id));
+            return id.map(thread::checked_id);
         }
-        thread.become_only(id);
+        // A copy that was told of a failure would go on as a second parent.
+        thread.become_only(id.unwrap_or(0));
         Ok(0)
     })?;
     if id != 0 {

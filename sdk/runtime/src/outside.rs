@@ -6,7 +6,6 @@
 #![allow(unsafe_code, reason = "shares memory with Linux")]
 
 use core::fmt::{self, Write};
-use core::hint::spin_loop;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -143,7 +142,7 @@ fn post(request: Request, flags: u64) -> Option<i64> {
     if !change(WORKER_POLLING, posted) {
         return None;
     }
-    let started = cpu::ticks();
+    let (started, mut spinner) = (cpu::ticks(), Spinner::default());
     let result = loop {
         if control.progress.load(SeqCst) == PROGRESS_DONE {
             break control.result.load(Relaxed) as i64;
@@ -154,7 +153,7 @@ fn post(request: Request, flags: u64) -> Option<i64> {
             }
             break ask(Request::AwaitWorker { flags });
         }
-        spin_loop();
+        spinner.spin();
     };
     (result != NOT_FOR_WORKER).then_some(result)
 }

@@ -76,6 +76,20 @@ pub const WORKER_LATE: u32 = 3;
 /// Plus the number of the slot that has a [`Request::Call`] for it.
 pub const WORKER_POSTED: u32 = 4;
 
+/// Paces a loop that polls the window. `pause` is an exit under some hypervisors and costs more than
+/// a whole call in the emulator, so a short wait has none.
+#[derive(Default)]
+pub struct Spinner(u8);
+
+impl Spinner {
+    pub fn spin(&mut self) {
+        self.0 = self.0.wrapping_add(1);
+        if self.0 == 0 {
+            core::hint::spin_loop();
+        }
+    }
+}
+
 #[repr(C, align(64))]
 pub struct Control {
     /// A [`Request`]. Some leave more of their result here.

@@ -212,7 +212,7 @@ pub fn deliver_pending(frame: &mut Frame, mut interrupted_call: Option<u64>) {
     let signals = &thread.signals;
     let mut waiting_mask = Some(signals.waiting_mask.replace(0)).filter(|mask| *mask != 0);
     while let Some(words) = outside::take_signal() {
-        let info = Info::from_linux(words);
+        let mut info = Info::from_linux(words);
         let signal = info.signal;
         let old_mask = signals.mask();
         let admits = |mask: &u64| (1..=64).contains(&signal) && mask & bit(signal) == 0;
@@ -220,9 +220,13 @@ pub fn deliver_pending(frame: &mut Frame, mut interrupted_call: Option<u64>) {
         let Some(mask) = masks.into_iter().flatten().find(admits) else {
             end::fail(Failure::ImpossibleSignal)
         };
-        // A positive code says that the processor raised it, and only the gate may say so.
-        if FAULTS & bit(signal) != 0 && info.code > 0 {
-            end::fail(Failure::ForgedFault);
+        if FAULTS & bit(signal) != 0 {
+            // A positive code says that the processor raised it, and only the gate may say so.
+            if info.code > 0 {
+                end::fail(Failure::ForgedFault);
+            }
+            // Handlers take other codes for faults too, and the sender's IDs for an address.
+            info = Info::of_fault(signal, SI_USER, 0);
         }
         let action = action_of(signal);
         if action.is_caught() {

@@ -1,0 +1,66 @@
+//! The example in examples/tls-server.
+
+use std::fs;
+
+use veil_tests::{Outcome, Project, Running, Vm, checkout, free_port, wait_until};
+
+use crate::{copy_of, openssl, words};
+
+/// Gives the VM, and the port that leads to the server.
+fn start_server(project: Project) -> (Vm, u16) {
+    let port = free_port();
+    let vm = Vm::boot_in(project, ["--forward", &format!("{port}:443")]);
+    vm.sh("cd /mnt/share; ./server 443 cert.pem key.sealed >/tmp/said 2>&1 &")
+        .success();
+    (vm, port)
+}
+
+fn await_line(vm: &Vm, line: &str) {
+    wait_until(line, || {
+        let said = vm.sh("cat /tmp/said").text();
+        assert!(!said.contains("cannot"), "{said}");
+        said.contains(line)
+    });
+}
+
+fn fetch_page(vm: &Vm, port: u16) -> String {
+    await_line(vm, "listening");
+    let client = format!(
+        "s_client -quiet -verify_return_error -CAfile share/cert.pem -connect 127.0.0.1:{port}"
+    );
+    let client = Running::start(openssl(vm.project(), &client));
+    client.send(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    client.wait().success()
+}
+
+#[test]
+fn a_tls_server_gets_its_key_once_and_keeps_it_across_a_reboot() {
+    let project = Project::new();
+    let mbedtls = checkout().join("target/veil-test/mbedtls/enclave");
+    let [include, lib] = ["include", "lib"].map(|it| mbedtls.join(it).display().to_string());
+    let sources = ["examples/tls-server/server.c", "-I", &include, "-L", &lib];
+    project.share_enclave(
+        "server",
+        sources
+            .into_iter()
+            .chain(words("-lmbedtls -lmbedx509 -lmbedcrypto")),
+    );
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -keyout key.pem -out share/cert.pem";
+    Outcome::of(openssl(&project, request)).success();
+
+    let (vm, port) = start_server(project);
+    await_line(&vm, "waiting for the secret");
+    vm.veilctl(words(
+        "enclave provision --program share/server --name tls-key key.pem",
+    ))
+    .success();
+    assert!(fetch_page(&vm, port).ends_with("Hello from an enclave\n"));
+    let sealed = fs::read(vm.project().file("share/key.sealed")).unwrap();
+    assert!(!sealed.windows(11).any(|it| it == b"PRIVATE KEY"));
+
+    let project = copy_of(vm.project());
+    drop(vm);
+    let (vm, port) = start_server(project);
+    assert!(fetch_page(&vm, port).ends_with("Hello from an enclave\n"));
+    assert_eq!(vm.sh("cat /tmp/said").text(), "listening\n");
+}

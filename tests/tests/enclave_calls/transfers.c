@@ -224,7 +224,7 @@ static void terminal(void)
 
 void descriptors(void)
 {
-	static char long_path[5000];
+	static char long_path[5000] = ".";
 	long how[] = { O_RDONLY, 0, 0, 0 };
 	int fd = SAME(creat, "a", 0600), ends[2];
 
@@ -239,8 +239,9 @@ void descriptors(void)
 	SAME(open, "", 0);
 	SAME(open, memset(edge - 3, 'a', 3), 0);
 	SAME(open, strcpy(edge - 2, "a"), 0);
-	SAME(open, memset(long_path, '/', 4095), 0);
-	SAME(open, memset(long_path, '/', 4096), 0);
+	memset(long_path + 1, '/', 4094);
+	SAME(open, long_path, 0);
+	SAME(open, strcat(long_path, "/"), 0);
 	SAME(openat, AT_FDCWD, "a", O_CLOEXEC);
 	SAME(openat, CLOSED, "a", 0);
 	SAME(openat2, AT_FDCWD, "a", how, 32);

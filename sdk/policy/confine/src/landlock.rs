@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use linux_raw_sys::general::*;
@@ -144,9 +144,12 @@ impl Places {
         let writable = self.writable.iter().map(|path| (&**path, WRITE));
         let devices = HARMLESS_DEVICES.map(|path| (Path::new(path), FILE_RIGHTS));
         let devices = devices.into_iter().filter(|(path, _)| path.exists());
-        let mut anchors = Vec::new();
+        let (forgetful, mut anchors) = (forgetful_devices(), Vec::new());
         for (path, rights) in readable.chain(writable).chain(devices) {
-            anchors.extend(Some(allow(rules, path, rights)?).filter(is_on_9p));
+            let file = allow(rules, path, rights)?;
+            if forgetful.contains(&file.metadata()?.dev()) {
+                anchors.push(file);
+            }
         }
         // SAFETY: it takes no pointer.
         let result = unsafe { sys::call(__NR_landlock_restrict_self, &[rules]) };
@@ -179,37 +182,61 @@ fn allow(rules: u64, path: &Path, rights: u32) -> io::Result<File> {
     checked(&format!("allow {}", path.display()), result).map(|_| file)
 }
 
-/// A rule belongs to an inode, and 9p, which shared folders use, makes a new one for each lookup of
-/// a file that is not open.
-fn is_on_9p(file: &File) -> bool {
-    let mut status = [0_u64; 15];
-    let args = [file.as_raw_fd() as u64, address(&raw mut status)];
-    // SAFETY: Linux writes only to `status`.
-    unsafe { sys::call(__NR_fstatfs, &args) };
-    status[0] == V9FS_MAGIC.into()
+struct Mount {
+    place: PathBuf,
+    kind: String,
+    options: String,
+}
+
+fn mounts() -> Vec<Mount> {
+    const ESCAPES: [(&str, &str); 4] = [
+        ("\\040", " "),
+        ("\\011", "\t"),
+        ("\\012", "\n"),
+        ("\\134", "\\"),
+    ];
+    let parse = |line: &str| {
+        let mut fields = line.split(' ').skip(1).map(str::to_owned);
+        let place = ESCAPES
+            .iter()
+            .fold(fields.next()?, |text, (from, to)| text.replace(from, to));
+        Some(Mount {
+            place: place.into(),
+            kind: fields.next()?,
+            options: fields.next()?,
+        })
+    };
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(parse)
+        .collect()
+}
+
+/// A rule belongs to an inode. Without its full cache, 9p, which shared folders use, makes a new one
+/// for each lookup of a file that is not open.
+fn forgetful_devices() -> Vec<u64> {
+    let forgets = |mount: &Mount| mount.kind == "9p" && !mount.options.contains("cache=0xf");
+    let device = |mount: Mount| Some(mount.place.metadata().ok()?.dev());
+    mounts()
+        .into_iter()
+        .filter(forgets)
+        .filter_map(device)
+        .collect()
 }
 
 /// Through /proc/self/mem the program could rewrite the process that holds it to its policy.
 fn check_writable(path: &Path) -> io::Result<()> {
-    let mounts = fs::read("/proc/self/mounts").unwrap_or_default();
-    for line in String::from_utf8_lossy(&mounts).lines() {
-        if let [_, place, "proc", ..] = line.split(' ').collect::<Vec<_>>()[..] {
-            let escapes = [
-                ("\\040", " "),
-                ("\\011", "\t"),
-                ("\\012", "\n"),
-                ("\\134", "\\"),
-            ];
-            let place = escapes
-                .iter()
-                .fold(place.to_owned(), |text, (from, to)| text.replace(from, to));
-            if Path::new(&place).starts_with(path) || path.starts_with(&place) {
-                return Err(io::Error::other(format!(
-                    "{} cannot be writable: by {place} the program could undo its policy",
-                    path.display()
-                )));
-            }
-        }
+    let overlaps = |place: &Path| place.starts_with(path) || path.starts_with(place);
+    match mounts()
+        .iter()
+        .find(|it| it.kind == "proc" && overlaps(&it.place))
+    {
+        Some(mount) => Err(io::Error::other(format!(
+            "{} cannot be writable: by {} the program could undo its policy",
+            path.display(),
+            mount.place.display()
+        ))),
+        None => Ok(()),
     }
-    Ok(())
 }

@@ -37,13 +37,14 @@ const HARMLESS_DEVICES: [&str; 5] = [
     "/dev/random",
     "/dev/urandom",
 ];
-const SYSTEM: [&str; 15] = [
+const SYSTEM: [&str; 16] = [
     "/bin",
     "/sbin",
     "/lib",
     "/lib64",
     "/usr",
     "/etc/ld.so.cache",
+    "/etc/locale.alias",
     "/etc/localtime",
     "/etc/passwd",
     "/etc/group",

@@ -275,6 +275,7 @@ fn describe(error: Errno) -> String {
     String::from(match error {
         ENOENT => "it or its interpreter does not exist",
         EACCES => "permission denied",
+        EPERM if !manifest().pins() => "the policy does not let it or its interpreter be read",
         EPERM => "the manifest does not pin it or its interpreter, as they are",
         ENOEXEC => "it is neither a whole x86-64 ELF program nor a script",
         ELIBBAD => "its interpreter is damaged",

@@ -7,11 +7,14 @@ use crate::{Vm, full};
 
 const LOGS: &str = "/tmp/posix-logs";
 /// Most tests mostly sleep.
-const JOBS: usize = 12;
-const SECONDS: usize = 30;
+const JOBS: usize = 6;
+const SECONDS: usize = 45;
 /// The tests have time limits and races of their own, which a busy machine upsets.
 const RETRY_JOBS: usize = 3;
 const RETRY_SECONDS: usize = 60;
+
+/// These keep the emulated processors busy for long, so the sample leaves them out.
+const HEAVY: [&str; 2] = ["clock.1-1", "shm_open.23-1"];
 
 pub struct PosixSuite<'a> {
     vm: &'a Vm,
@@ -35,6 +38,7 @@ impl<'a> PosixSuite<'a> {
             let entries = fs::read_dir(project.share().join(folder)).unwrap();
             entries
                 .map(|it| it.unwrap().file_name().into_string().unwrap())
+                .filter(|name| full() || !HEAVY.contains(&name.as_str()))
                 .collect()
         };
         let all = names("posix/native");

@@ -23,6 +23,9 @@
 #define STATUS_NOT_SET_UP 125
 #define CHECK(call) ((call) < 0 ? err(STATUS_NOT_SET_UP, #call) : (void)0)
 
+/* Of the current program. */
+static char path[4096];
+
 static int status_of(pid_t child)
 {
 	int status;
@@ -37,13 +40,30 @@ static void give_up(int signal)
 	_exit(STATUS_TIMED_OUT);
 }
 
+/* From a shared folder, a program would be read one page at a time. */
+static void copy_to_memory(void)
+{
+	static char piece[1 << 18];
+	int from, to;
+	ssize_t size;
+
+	CHECK(from = open(path, O_RDONLY));
+	sprintf(piece, "/tmp/%s", basename(path));
+	strcpy(path, piece);
+	CHECK(to = open(path, O_WRONLY | O_CREAT, 0755));
+	while ((size = read(from, piece, sizeof(piece))) > 0)
+		CHECK(write(to, piece, size));
+	CHECK(size);
+	close(from);
+	close(to);
+}
+
 static void become_test(char **command)
 {
 	int limit = open("/proc/sys/fs/mqueue/msg_max", O_WRONLY | O_CLOEXEC);
 
 	/* Some tests want longer queues than Linux's default of 10. */
 	CHECK(write(limit, "64", 2));
-	CHECK(chdir("/tmp"));
 	CHECK(setsid());
 	CHECK(setgroups(0, NULL));
 	CHECK(setgid(NOBODY));
@@ -60,6 +80,8 @@ static void become_init(char **command, int seconds)
 	CHECK(mount("proc", "/proc", "proc", 0, NULL));
 	CHECK(mount("tmpfs", "/tmp", "tmpfs", 0, NULL));
 	CHECK(mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL));
+	CHECK(chdir("/tmp"));
+	copy_to_memory();
 	CHECK(test = fork());
 	if (!test)
 		become_test(command);
@@ -89,7 +111,7 @@ static void supervise(char **command, int seconds, const char *logs, const char 
 
 int main(int count, char **arguments)
 {
-	char path[4096], *command[count];
+	char *command[count];
 	int free_jobs;
 	pid_t child;
 

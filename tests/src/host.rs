@@ -5,32 +5,32 @@ use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::project::OWN_TREE;
-use crate::{Project, Vm, checkout, install_tree};
+use crate::{Outcome, Project, Vm, install_tree};
 
 const EMULATOR: &str = "libexec/veil/qemu-system-x86_64";
 
 pub struct BadHost {
     pub vm: Vm,
     control: UnixStream,
-    _socket_folder: TempDir,
 }
 
 impl BadHost {
     /// Boots a new project, from an install tree whose emulator is a script that adds the socket.
     pub fn boot(options: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
-        // A hard link needs the install tree's file system, and a socket needs a short path.
-        let folder = TempDir::with_prefix_in("veil-test-", checkout().join("target")).unwrap();
-        let (project, socket_folder) = (Project::in_folder(folder), TempDir::new().unwrap());
-        let socket = socket_folder.path().join("control");
+        let project = Project::new();
+        let socket = project.file("control");
         let (real, tree) = (install_tree(), project.file(OWN_TREE));
         fs::create_dir_all(tree.join("bin")).unwrap();
         fs::create_dir_all(tree.join("libexec/veil")).unwrap();
-        fs::hard_link(real.join("bin/veilctl"), tree.join("bin/veilctl")).unwrap();
+        // veilctl finds its tree from where it really lies, so a link would not do.
+        let mut cp = Command::new("cp");
+        cp.arg(real.join("bin/veilctl")).arg(tree.join("bin"));
+        Outcome::of(cp).success();
         symlink(real.join("share"), tree.join("share")).unwrap();
         let script = format!(
             "#!/bin/sh\nexec '{}' -qmp 'unix:{},server=on,wait=off' \"$@\"\n",
@@ -43,7 +43,6 @@ impl BadHost {
         let host = Self {
             vm: Vm::boot_in(project, options),
             control: UnixStream::connect(socket).unwrap(),
-            _socket_folder: socket_folder,
         };
         host.execute("qmp_capabilities", json!({}));
         host

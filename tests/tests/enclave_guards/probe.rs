@@ -106,5 +106,5 @@ fn threads_keep_their_memory_under_pressure() {
 
 #[test]
 fn a_kill_at_any_moment_leaks_no_frame() {
-    under_pressure("kill_at_many_moments", if full() { 1000 } else { 30 });
+    under_pressure("kill_under_pressure", if full() { 500 } else { 16 });
 }

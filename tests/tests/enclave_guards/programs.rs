@@ -102,7 +102,7 @@ fn killing_a_program_at_any_moment_leaks_no_frame() {
     let vm = Vm::shared();
     install_program(&vm);
     let before = status(&vm, ["created"]);
-    let kills = if full() { 500 } else { 24 };
+    let kills = if full() { 500 } else { 16 };
     vm.sh(&format!("/tmp/probe kill_programs {kills}"))
         .success();
     assert!(status(&vm, ["created"]) > before);

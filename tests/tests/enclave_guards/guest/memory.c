@@ -7,7 +7,6 @@
 #define PRIVATE (MAP_KIND_PRIVATE | READ_WRITE)
 #define GROUP "/tmp/groups/probe"
 #define MEGABYTE 256
-#define KILLED (128 + SIGKILL)
 
 static u64 megabytes(const char *key)
 {
@@ -165,8 +164,10 @@ static void *churn(void *thread)
 /* Pressure without a pause would let no thread get anywhere. */
 static void *press(void *unused)
 {
-	while (!sem_wait(&progress))
+	while (!sem_wait(&progress)) {
 		reclaim("64K");
+		SAME(write(1, ".", 1), 1);
+	}
 	return NULL;
 }
 
@@ -193,22 +194,21 @@ SCENARIO(threads_keep_their_memory_under_pressure)
 	work_under_pressure();
 }
 
-SCENARIO(kill_at_many_moments)
+static pid_t start_worker(int output)
 {
-	u64 kills = size_argument, state = 1;
+	pid_t child = fork();
 
-	confine("max", "max");
-	size_argument = -1;
-	while (kills--) {
-		pid_t child = fork();
-
-		if (!child) {
-			work_under_pressure();
-			_exit(0);
-		}
-		/* From before the enclave exists to well into its work. */
-		usleep(next_random(&state) % (1000 << kills % 10));
-		kill(child, SIGKILL);
-		SAME(status_of(child), KILLED);
+	if (!child) {
+		dup2(output, 1);
+		size_argument = -1;
+		work_under_pressure();
+		_exit(0);
 	}
+	return child;
+}
+
+SCENARIO(kill_under_pressure)
+{
+	confine("max", "max");
+	kill_at_many_moments(start_worker);
 }

@@ -4,8 +4,6 @@
 
 #include "probe.h"
 
-#define KILLED (128 + SIGKILL)
-
 struct running {
 	pid_t process;
 	void *secret;
@@ -105,17 +103,14 @@ SCENARIO(crowd)
 		SAME(status_of(all[i].process), 0);
 }
 
+static pid_t start_worker(int output)
+{
+	return start("work", 0, output);
+}
+
 SCENARIO(kill_programs)
 {
-	u64 state = 1;
-
-	while (size_argument--) {
-		pid_t child = start("work", 0, 1);
-
-		usleep(next_random(&state) % (4000 << size_argument % 8));
-		kill(-child, SIGKILL);
-		SAME(status_of(child), KILLED);
-	}
+	kill_at_many_moments(start_worker);
 }
 
 /* Leaves Linux that many megabytes, with a process that holds the rest and cannot be swapped. */

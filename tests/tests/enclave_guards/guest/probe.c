@@ -163,6 +163,28 @@ int status_of(pid_t child)
 	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
+void kill_at_many_moments(pid_t (*start)(int output))
+{
+	u64 state = 1;
+
+	for (u64 kills = 0; kills < size_argument; kills++) {
+		int output[2];
+		pid_t child;
+		char byte;
+
+		SAME(pipe(output), 0);
+		child = start(output[1]);
+		setpgid(child, child);
+		close(output[1]);
+		if (kills % 3 == 0)
+			SAME(read(output[0], &byte, 1), 1);
+		usleep(next_random(&state) % (2000 << kills % 8));
+		SAME(kill(-child, SIGKILL), 0);
+		SAME(status_of(child), KILLED);
+		close(output[0]);
+	}
+}
+
 int main(int count, char **arguments)
 {
 	SAME(mmap((void *)WINDOW, WINDOW_PAGES * PAGE_SIZE, READ_WRITE,

@@ -15,6 +15,7 @@
 #include "veil_enc.h"
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
+#define KILLED (128 + SIGKILL)
 #define LENGTH(array) (sizeof(array) / sizeof(*(array)))
 /* Places in the window, after the threads' orders. */
 #define FLAG (WINDOW + PAGE_SIZE)
@@ -72,3 +73,8 @@ u64 number_in(const char *path, const char *key);
 void write_file(const char *path, const char *text);
 /* As a shell gives it. */
 int status_of(pid_t child);
+/*
+ * Kills `size_argument` children and their groups, at seeded moments after their start or after
+ * the first byte that they write to `output`.
+ */
+void kill_at_many_moments(pid_t (*start)(int output));

@@ -57,7 +57,10 @@ static void *work_for_ever(void *forks)
 
 		if (!child)
 			_exit(0);
-		waitpid(child, NULL, forks ? 0 : WNOHANG);
+		if (forks && waitpid(child, NULL, 0) != child)
+			break;
+		if (write(1, ".", 1) != 1)
+			break;
 	}
 	abort();
 }

@@ -6,6 +6,7 @@ mod action;
 mod elf;
 mod exec;
 mod linux;
+mod locks;
 mod open;
 mod pages;
 mod paths;

@@ -18,11 +18,9 @@ use super::pages::Cursor;
 use super::pinned::Pinned;
 use super::protected::Directory;
 use super::status::Stat;
-use super::{manifest, paths, transfer};
-use crate::errno::{
-    EAGAIN, EBADF, EINVAL, ENOTDIR, ENOTSOCK, ENOTTY, ENXIO, EOPNOTSUPP, EPERM, Result,
-};
-use crate::forward::{self, Arg};
+use super::{locks, manifest, paths, transfer};
+use crate::errno::{EBADF, EINVAL, ENOTDIR, ENOTSOCK, ENOTTY, ENXIO, EOPNOTSUPP, EPERM, Result};
+use crate::forward;
 use crate::sync::Mutex;
 use crate::user;
 
@@ -218,7 +216,18 @@ impl Inside {
                 self.cursor.flags.store(flags.into(), Relaxed);
                 Ok(0)
             }
-            __NR_flock if self.protected().is_some() => lock_whole(call.args[0], a as u32),
+            __NR_flock if self.protected().is_some() => locks::lock_whole(call.args[0], a as u32),
+            __NR_fcntl
+                if let Some((directory, node)) = self.protected()
+                    && matches!(a as u32, F_GETLK..=F_SETLKW | F_OFD_GETLK..=F_OFD_SETLKW) =>
+            {
+                locks::lock_range(call.args[0], a as u32, b, |whence| match whence {
+                    SEEK_SET => Ok(0),
+                    SEEK_CUR => Ok(self.cursor.offset.load(Relaxed)),
+                    SEEK_END => Ok(directory.status(node)?.size),
+                    _ => Err(EINVAL),
+                })
+            }
             __NR_fcntl | __NR_flock => forward::program(call),
             __NR_ioctl if matches!(a as u32, FIOCLEX | FIONCLEX) => forward::program(call),
             __NR_ioctl => Err(ENOTTY),
@@ -290,26 +299,5 @@ impl Inside {
         user::write(address, &bytes)?;
         self.cursor.offset.store(next, Relaxed);
         Ok(bytes.len() as u64)
-    }
-}
-
-/// `flock` on a handle shows that its file is open. So, as on NFS, the program's becomes a lock on
-/// all of the file's bytes.
-fn lock_whole(descriptor: u64, operation: u32) -> Result {
-    let kind = match operation & !LOCK_NB {
-        LOCK_SH => F_RDLCK,
-        LOCK_EX => F_WRLCK,
-        LOCK_UN => F_UNLCK,
-        _ => return Err(EINVAL),
-    };
-    let request = [u64::from(kind), 0, 0, 0];
-    let lock = |command: u32| {
-        let [descriptor, command] = [descriptor, command.into()].map(Arg::Value);
-        let request = Arg::In(request.as_bytes());
-        linux::pass(__NR_fcntl, &mut [descriptor, command, request])
-    };
-    match lock(F_OFD_SETLK) {
-        Err(EAGAIN) if operation & LOCK_NB == 0 => lock(F_OFD_SETLKW),
-        result => result,
     }
 }

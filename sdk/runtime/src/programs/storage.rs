@@ -10,6 +10,7 @@ use veil_manifest::Protected;
 use zerocopy::IntoBytes;
 
 use super::linux::{self, File};
+use super::locks;
 use crate::errno::{EACCES, ENOENT, EROFS, Result};
 use crate::forward::{self, Arg};
 use crate::{gate, random};
@@ -60,7 +61,7 @@ impl Folder {
     pub fn open_handle(&self, node: NodeId, flags: u32) -> Result<File> {
         let path = self.path(Part::Handle(node));
         match File::open(&path, O_RDWR | O_CREAT | O_NOFOLLOW | flags & O_CLOEXEC) {
-            Ok(handle) => handle.call(__NR_flock, LOCK_SH.into()).map(|_| handle),
+            Ok(handle) => locks::mark(&handle, F_RDLCK).map(|_| handle),
             Err(EROFS | EACCES) if flags & O_ACCMODE == O_RDONLY => self.open_itself(flags),
             Err(error) => Err(error),
         }
@@ -140,8 +141,8 @@ impl Storage for Folder {
     }
 
     fn is_open(&mut self, node: NodeId) -> bool {
-        let handle = File::open(&self.path(Part::Handle(node)), O_RDONLY | O_CLOEXEC);
-        let taken = handle.and_then(|it| it.call(__NR_flock, (LOCK_EX | LOCK_NB).into()));
+        let handle = File::open(&self.path(Part::Handle(node)), O_RDWR | O_CLOEXEC);
+        let taken = handle.and_then(|it| locks::mark(&it, F_WRLCK));
         !matches!(taken, Ok(_) | Err(ENOENT))
     }
 

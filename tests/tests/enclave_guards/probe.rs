@@ -49,6 +49,7 @@ scenarios! {
     seeded_wrong_driving_by_racing_tasks("150", "5000"),
 
     privileged_instructions_are_the_threads_own_fault,
+    vmgexit_asks_the_host_for_nothing_new,
     a_single_step_into_the_gate_harms_nobody,
     the_gate_and_all_frames_are_out_of_reach,
     an_enclave_sees_nothing_of_another,

@@ -1,7 +1,9 @@
 //! Who an enclave is, and how it proves that.
 //!
 //! Its measurement is the SHA-256 of a series of [`Measured`] records: its creation, each range in
-//! rising order, and its start.
+//! rising order, and its start. A signature is made for that, and the signed enclave's measurement is
+//! the SHA-256 of what was [`Signed`] and the signer's key. If signing changed nothing, Linux could
+//! sign the owner's enclave itself, and then open whatever that sealed to its signer.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 

@@ -9,7 +9,9 @@ use veil_abi::enc::identity::{Identity, Measured, SIGNATURE_MAGIC, Signature};
 use veil_abi::enc::service::{ENC_MAX_FRAMES, ENC_MAX_PAGES, EncReply, EncRequest};
 use veil_abi::enc::{ADDRESS_END, FLAGS_ALL, PROT_ALL};
 use veil_service::Error;
-use veil_space::{Enclave, Entry, Kind, Memory, PAGE_SIZE, Phase, Thread, USE_ENCLAVE, range_end};
+use veil_space::{
+    Enclave, Entry, Kind, Memory, Openness, PAGE_SIZE, Phase, Thread, USE_ENCLAVE, range_end,
+};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::books::Books;
@@ -47,6 +49,10 @@ impl Enc {
 
     pub(crate) fn donate(&self, enclave: &Claimed, list: &[u8]) -> Result<(), Error> {
         let frames = Batch::parse(list, ENC_MAX_FRAMES)?;
+        // Whether the lock is free would tell Linux what a vault's program is doing.
+        if enclave.openness() == Openness::Sealed {
+            return Err(Error::DENIED);
+        }
         let space = enclave.space()?;
         self.take(&frames)?;
         // The pool is a stack, so this hands them out in the order that Linux gave.
@@ -156,7 +162,7 @@ impl Claimed {
     }
 }
 
-/// Anyone may sign any enclave: that gives it the signer's keys, and nobody else's.
+/// Anyone may sign any enclave: that gives it the signer's keys, and a measurement of its own.
 fn signed(identity: Identity, signature: &Signature) -> Option<Identity> {
     let Signature { signed, key, .. } = signature;
     let proof = ecdsa::Signature::from_slice(&signature.signature).ok()?;
@@ -166,6 +172,10 @@ fn signed(identity: Identity, signature: &Signature) -> Option<Identity> {
         .ok()?;
     (signed.magic == SIGNATURE_MAGIC && signed.measurement == identity.measurement).then(|| {
         Identity {
+            measurement: Sha256::new_with_prefix(signed.as_bytes())
+                .chain_update(key)
+                .finalize()
+                .into(),
             signer: Sha256::digest(key).into(),
             product: signed.product,
             version: signed.version,

@@ -13,8 +13,9 @@ use veil_space::{
 use crate::claim::Claimed;
 use crate::{Batch, Enc, Frames};
 
-const TAKING_APART: u64 = 1;
-const SWEEPING: u64 = 2;
+const UNSHARING: u64 = 1;
+const TAKING_APART: u64 = 2;
+const SWEEPING: u64 = 3;
 /// How many entries of the table of uses one step of a sweep looks at.
 const SWEEP: usize = 1 << 16;
 
@@ -78,6 +79,24 @@ impl Remains<'_> {
         true
     }
 
+    /// Lets go of shared frames from `cursor` on. Linux can see when that happens to each, so in a
+    /// vault it must not depend on how many private pages the program has put before them.
+    fn unshare(&mut self, space: &Space<Frames>, cursor: &mut u64) {
+        while *cursor < ADDRESS_END && !self.is_full() {
+            let (page, slot) = next_used(space, *cursor);
+            if let Entry::Frame {
+                kind: Kind::Shared,
+                address,
+                ..
+            } = slot.get()
+            {
+                slot.set(Entry::Empty);
+                self.add(Kind::Shared, address);
+            }
+            *cursor = slot.end(page);
+        }
+    }
+
     /// Says whether nothing is left but the record and the top table.
     fn gather(&mut self, space: &Space<Frames>) -> bool {
         let enclave = space.enclave;
@@ -118,6 +137,17 @@ impl Enc {
         };
         let mut is_done = match enclave.books.teardown {
             SWEEPING => self.sweep(&mut enclave, &mut remains.own),
+            0 | UNSHARING if enclave.openness() == Openness::Sealed => {
+                let (space, books) = (enclave.remains()?, &mut enclave.books);
+                books.cursor *= u64::from(books.teardown == UNSHARING);
+                remains.unshare(&space, &mut books.cursor);
+                books.teardown = if remains.is_full() {
+                    UNSHARING
+                } else {
+                    TAKING_APART
+                };
+                self.condemn(&mut enclave, &mut remains.own, false)
+            }
             _ => {
                 let space = enclave.remains()?;
                 enclave.books.teardown = TAKING_APART;

@@ -156,8 +156,7 @@ impl Enc {
         let mut buffer = [0; PIECE_SIZE + TAG_SIZE];
         let buffer = buffer.get_mut(..sealed.len()).ok_or(Error::TOO_LARGE)?;
         buffer.copy_from_slice(sealed);
-        let space = enclave.space()?;
-        let vault = &mut enclave.books.vault;
+        let vault = &enclave.books.vault;
         let piece = vault_keys::open(&vault.keys[0], header, buffer).ok_or(Error::DENIED)?;
         let (start, end) = (vault.received, vault.received + piece.len() as u64);
         let is_last = header.kind == KIND_LAST_INPUT;
@@ -168,6 +167,8 @@ impl Enc {
             return Err(Error::BAD_REQUEST);
         }
 
+        let space = enclave.space()?;
+        let vault = &mut enclave.books.vault;
         let (mut address, mut rest) = (vault.exchange.input + WORD as u64 + start, piece);
         while !rest.is_empty() {
             let within = (address % PAGE_SIZE) as usize;

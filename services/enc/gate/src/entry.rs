@@ -80,11 +80,12 @@ global_asm!(
     "    jmp 3b",
 
     // From ring 0. A thread can have a single step reported here, by loading SS before `int`.
+    // That must not make it leave, or a vault could signal with it.
     "6:  cmp qword ptr [rsp], {debug}",
-    "    je 7f",
+    "    je 9f",
     "    cmp qword ptr [rsp], {hv}",
     "    jne {stop}",
-    "7:  push rax",
+    "    push rax",
     "    mov rax, rsp",
     "    or rax, {stride} - 1",
     "    mov byte ptr [rax], 1",
@@ -96,7 +97,7 @@ global_asm!(
     "    jb 8f",
     "    mov [rsp + 24], rax",
     "8:  pop rax",
-    "    add rsp, 16",
+    "9:  add rsp, 16",
     "    iretq",
     ".text",
     entry = const ENTRY,

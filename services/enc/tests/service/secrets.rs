@@ -115,6 +115,29 @@ fn a_signature_counts_only_for_its_own_measurement_and_key() {
 }
 
 #[test]
+fn an_enclave_that_another_has_signed_does_not_get_the_owners_secret() {
+    let mut machine = Machine::new();
+    let owners = sign(1, predict(0, b"code"), 0, 0);
+    let measurement = Sha256::digest([owners.signed.as_bytes(), &owners.key].concat()).into();
+    let addressee = Addressee {
+        measurement,
+        name: [0; _],
+    };
+    machine
+        .owner_call(
+            Role::Owner,
+            OWNER_PROVISION,
+            &[addressee.as_bytes(), b"secret"].concat(),
+        )
+        .unwrap();
+    let secrets = [1, 2].map(|signer| {
+        let task = machine.signed(0, b"code", signer, 0, 0);
+        machine.ask(task, OP_SECRET, &addressee.name, 0)
+    });
+    assert_eq!(secrets, [Ok(b"secret".to_vec()), Err(ERROR_NO_KEY)]);
+}
+
+#[test]
 fn a_signers_key_is_for_later_versions_of_the_same_product_alone() {
     let mut machine = Machine::new();
     let mut key = |flags, code: &[u8], signer, product, version| {

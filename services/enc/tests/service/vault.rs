@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering::Relaxed;
+
 use hpke::{Deserializable, OpModeS, Serializable};
 use veil_abi::enc::client::*;
 use veil_abi::enc::gate::*;
@@ -7,6 +9,7 @@ use veil_abi::enc::{END_FIRST_OWN, END_UNSPECIFIED, FLAG_VAULT};
 use veil_enc::vault_keys::{self, Aead, Kdf, Kem};
 use veil_gate::Exit;
 use veil_service::Error;
+use veil_space::Memory;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::machine::*;
@@ -172,4 +175,36 @@ fn the_frames_come_back_in_an_order_that_the_program_cannot_choose() {
     };
     assert_ne!(teardown(false, &[2, 3, 4]), teardown(false, &[9, 2]));
     assert_eq!(teardown(true, &[2, 3, 4]), teardown(true, &[9, 2]));
+}
+
+#[test]
+fn shared_frames_are_let_go_at_a_step_that_the_program_cannot_choose() {
+    let is_shared_after_a_step = |is_sealed: bool, pages: u64| {
+        let mut machine = Machine::new();
+        let task = machine.sandbox();
+        let shared = machine.touch(task, SHARED, false).unwrap().unwrap();
+        machine.donate(task.enclave, 512);
+        machine.donate(task.enclave, 100);
+        if is_sealed {
+            machine.serve_client(task);
+            assert_eq!(
+                machine.call(ENC_DONATE, [task.enclave, 0, 0, 0], &()).err(),
+                Some(Error::DENIED)
+            );
+        }
+        machine.map(task, HEAP / 2, pages, MAP_PRIVATE | 3);
+        (0..pages).for_each(|page| _ = machine.touch(task, HEAP / 2 + page * PAGE, true).unwrap());
+        machine
+            .call(ENC_DESTROY, [task.enclave, 0, 0, 0], &())
+            .unwrap();
+        machine.cpu.use_of(shared).unwrap().load(Relaxed) > 1
+    };
+    assert_eq!(
+        [1, 550].map(|pages| is_shared_after_a_step(false, pages)),
+        [false, true]
+    );
+    assert_eq!(
+        [1, 550].map(|pages| is_shared_after_a_step(true, pages)),
+        [false, false]
+    );
 }

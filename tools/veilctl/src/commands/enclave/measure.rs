@@ -1,14 +1,13 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
 use veil_abi::enc::FLAG_UNPINNED;
 use veil_manifest::Profile;
 
 use super::list::flag_names;
-use super::subject::{Prediction, parse_program};
+use super::subject::Prediction;
 use crate::commands::{print, say};
-use crate::files;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -32,9 +31,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let Prediction { measurement, flags } = match &options.program {
         Some(path) if options.manifest.is_none() && options.profile.is_none() => {
-            let bytes = files::read(path)?;
-            Prediction::of_program(&parse_program(path, &bytes)?)
-                .with_context(|| path.display().to_string())?
+            Prediction::of_program(path)?
         }
         _ => Prediction::of_manifest(options.manifest.as_deref(), options.profile)?,
     };

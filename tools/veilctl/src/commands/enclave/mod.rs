@@ -11,7 +11,7 @@ mod verify;
 use anyhow::Result;
 
 pub use self::list::{Listed, fetch};
-pub use self::subject::Expected;
+pub use self::subject::{Expected, Prediction};
 use crate::project::ProjectOptions;
 
 #[derive(clap::Subcommand)]

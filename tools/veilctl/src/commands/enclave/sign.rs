@@ -17,7 +17,7 @@ use crate::{files, keys};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A program that veil-cc has linked. It is changed in place, and keeps its measurement
+    /// A program that veil-cc has linked. It is changed in place, and gets a new measurement
     #[arg(required_unless_present = "manifest", conflicts_with = "manifest")]
     program: Option<PathBuf>,
 
@@ -65,7 +65,7 @@ pub fn run(options: &Options) -> Result<()> {
         })
     };
     if let Some(manifest) = &options.manifest {
-        let signature = sign(Prediction::of_manifest(Some(manifest), None)?)?;
+        let signature = sign(Prediction::of_unsigned_manifest(Some(manifest), None)?)?;
         files::replace(&signature_path(manifest), signature.as_bytes())?;
     }
     if let Some(path) = &options.program {
@@ -74,7 +74,7 @@ pub fn run(options: &Options) -> Result<()> {
         write_at(
             path,
             program.signature_offset(),
-            sign(Prediction::of_program(&program)?)?.as_bytes(),
+            sign(Prediction::of_unsigned_program(&program)?)?.as_bytes(),
         )?;
     }
     print(hex::encode(signer_of(&key.public_key())))

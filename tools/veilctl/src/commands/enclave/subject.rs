@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
-use veil_abi::enc::identity::Measurement;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use sha2::{Digest, Sha256};
+use veil_abi::enc::identity::{Measurement, Signature};
 use veil_image::{Image, Program};
 use veil_manifest::Profile;
-use veil_manifest::source::Launch;
+use veil_manifest::source::{Launch, signature_path};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::files;
 use crate::project::installed;
@@ -24,15 +26,17 @@ impl Prediction {
         }
     }
 
-    /// Of a program that veil-cc has linked.
-    pub fn of_program(program: &Program) -> Result<Self> {
+    pub(super) fn of_unsigned_program(program: &Program) -> Result<Self> {
         Ok(Self::of(
             &Image::of_program(program).map_err(|error| anyhow!("{error}"))?,
         ))
     }
 
-    /// Of `veil run`, with this install tree's runtime.
-    pub fn of_manifest(manifest: Option<&Path>, profile: Option<Profile>) -> Result<Self> {
+    /// With this install tree's runtime.
+    pub(super) fn of_unsigned_manifest(
+        manifest: Option<&Path>,
+        profile: Option<Profile>,
+    ) -> Result<Self> {
         let launch = Launch::new(manifest, profile)?;
         let path = installed("share/veil/sdk/runtime.elf")?;
         let runtime = files::read(&path)?;
@@ -40,6 +44,44 @@ impl Prediction {
         Ok(Self::of(
             &image.map_err(|error| anyhow!("{}: {error}", path.display()))?,
         ))
+    }
+
+    fn signed(self, signature: Option<&Signature>) -> Result<Self> {
+        let Some(Signature { signed, key, .. }) = signature else {
+            return Ok(self);
+        };
+        ensure!(
+            signed.measurement == self.measurement,
+            "the signature is of other contents: sign it again"
+        );
+        let measurement = Sha256::digest([signed.as_bytes(), key].concat()).into();
+        Ok(Self {
+            measurement,
+            ..self
+        })
+    }
+
+    /// Of a program that veil-cc has linked.
+    pub fn of_program(path: &Path) -> Result<Self> {
+        let bytes = files::read(path)?;
+        let program = parse_program(path, &bytes)?;
+        let prediction =
+            Self::of_unsigned_program(&program).and_then(|it| it.signed(program.signature()));
+        prediction.with_context(|| path.display().to_string())
+    }
+
+    /// Of `veil run`.
+    pub fn of_manifest(manifest: Option<&Path>, profile: Option<Profile>) -> Result<Self> {
+        let unsigned = Self::of_unsigned_manifest(manifest, profile)?;
+        let Some(path) = manifest.map(signature_path).filter(|it| it.exists()) else {
+            return Ok(unsigned);
+        };
+        let signature = Signature::read_from_bytes(&files::read(&path)?)
+            .ok()
+            .context("it is not a signature");
+        signature
+            .and_then(|it| unsigned.signed(Some(&it)))
+            .with_context(|| path.display().to_string())
     }
 }
 
@@ -81,11 +123,7 @@ impl Expected {
     /// A bare measurement says nothing of the flags.
     pub fn predict(&self) -> Result<Prediction> {
         match (&self.program, &self.manifest, self.measurement) {
-            (Some(path), ..) => {
-                let bytes = files::read(path)?;
-                Prediction::of_program(&parse_program(path, &bytes)?)
-                    .with_context(|| path.display().to_string())
-            }
+            (Some(path), ..) => Prediction::of_program(path),
             (_, Some(manifest), _) => Prediction::of_manifest(Some(manifest), None),
             (.., Some(measurement)) => Ok(Prediction {
                 measurement,

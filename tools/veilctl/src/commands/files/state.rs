@@ -11,9 +11,10 @@ use veil_manifest::source::Launch;
 use veil_verifier::{Connection, Target};
 use zerocopy::IntoBytes;
 
+use crate::commands::enclave::Prediction;
 use crate::commands::say;
 use crate::files;
-use crate::project::{self, ProjectOptions};
+use crate::project::ProjectOptions;
 use crate::target::{Patience, TargetOptions, Vm};
 
 #[derive(clap::Args)]
@@ -51,8 +52,7 @@ impl Options {
             [] => bail!("{manifest} has no such protected directory"),
             _ => bail!("{manifest} has several protected directories: choose with --name"),
         };
-        let runtime = files::read(&project::installed("share/veil/sdk/runtime.elf")?)?;
-        let measurement = launch.image(&runtime)?.measurement();
+        let measurement = Prediction::of_manifest(Some(&self.manifest), self.profile)?.measurement;
         Ok(Addressee { measurement, name })
     }
 

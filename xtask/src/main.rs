@@ -3,6 +3,7 @@
 mod apt;
 mod archive;
 mod cache;
+mod debian;
 mod files;
 mod fixtures;
 mod headers;
@@ -10,6 +11,8 @@ mod initrd;
 mod lint;
 mod linux;
 mod overlay;
+mod ovmf;
+mod package;
 mod parts;
 mod process;
 mod progress;
@@ -126,6 +129,10 @@ fn run(project: &Project, arguments: Vec<OsString>) -> Result<()> {
 fn test(project: &Project, full: bool) -> Result<()> {
     let all = [&INSTALL_TREE[..], &[Part::Image, Part::Fixtures]].concat();
     parts::build(project, &all, Company::WithTests)?;
+    if full {
+        let guests = [Part::Ovmf, Part::Debian, Part::GuestTools];
+        parts::build(project, &guests, Company::WithTests)?;
+    }
     lint::run(project, Linter::value_variants())?;
 
     let mut cargo = rust::cargo(project);

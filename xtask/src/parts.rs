@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::process::{CommandExt, cores};
 use crate::project::Project;
 use crate::rust::Company;
-use crate::{cache, fixtures, initrd, linux, qemu, rust, setup};
+use crate::{cache, debian, fixtures, initrd, linux, ovmf, qemu, rust, setup};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
@@ -21,10 +21,16 @@ pub enum Part {
     Emulator,
     /// The guest kernel, and the tree for building its modules
     Linux,
+    /// The Debian package of `veil` and the relay's unit, for a guest's own root disk
+    GuestTools,
     /// The scratch project and its IGVM image, from the parts as they are installed
     Image,
     /// What the tests need, in target/veil-test/, from the parts as they are installed
     Fixtures,
+    /// OVMF, for projects that set guest.ovmf. It is built only when asked for
+    Ovmf,
+    /// What only the tests of --full need: a Debian root disk, and Debian's own OVMF
+    Debian,
 }
 
 /// Our own code comes first, so that a mistake in it shows before the long builds.
@@ -41,7 +47,10 @@ impl Part {
         match self {
             Self::Emulator => qemu::PACKAGES,
             Self::Linux => linux::PACKAGES,
+            Self::GuestTools => crate::package::PACKAGES,
             Self::Fixtures => fixtures::PACKAGES,
+            Self::Ovmf => ovmf::PACKAGES,
+            Self::Debian => debian::PACKAGES,
             _ => &[],
         }
     }
@@ -49,7 +58,7 @@ impl Part {
     fn rust_target(self) -> Option<&'static str> {
         match self {
             Self::Firmware => Some(rust::FIRMWARE_TARGET),
-            Self::Initrd => Some(rust::GUEST_TARGET),
+            Self::Initrd | Self::GuestTools => Some(rust::GUEST_TARGET),
             _ => None,
         }
     }
@@ -64,7 +73,9 @@ impl Part {
             Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
             Self::Emulator => (12, cached("qemu")),
             Self::Linux => (24, cached("linux")),
-            Self::Image | Self::Fixtures => (0, true),
+            Self::Ovmf => (3, cached("ovmf")),
+            Self::Debian => (2, cached("debian-root")),
+            _ => (0, true),
         };
         if built { 0 } else { minutes }
     }
@@ -83,8 +94,11 @@ pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> 
         Part::Initrd => initrd::build(project),
         Part::Emulator => qemu::build(project),
         Part::Linux => linux::build(project),
+        Part::GuestTools => crate::package::guest_tools::build(project),
         Part::Image => build_image(project),
         Part::Fixtures => fixtures::build(project),
+        Part::Ovmf => ovmf::build(project),
+        Part::Debian => debian::build(project),
     })
 }
 

@@ -10,8 +10,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/sysinfo.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -84,6 +86,29 @@ static int message(int type, long times)
 	return 0;
 }
 
+/*
+ * Leaves Linux 16 MiB in large pieces, and 4 MiB in single pages between those of a
+ * pipe, which cannot be moved. So large allocations soon fail, and small ones never.
+ */
+static void starve(void)
+{
+	static char page[4096];
+	struct sysinfo memory;
+	int pipes[2][2];
+
+	check(sysinfo(&memory), "sysinfo");
+	check((long)mmap(NULL, memory.freeram - (24 << 20), PROT_WRITE,
+			 MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), "mmap");
+	for (int i = 0; i < 2; i++) {
+		check(pipe(pipes[i]), "pipe");
+		check(fcntl(pipes[i][0], F_SETPIPE_SZ, 4 << 20), "fcntl");
+	}
+	for (int i = 0; i < 2048; i++)
+		check(write(pipes[i % 2][1], page, sizeof(page)), "write");
+	close(pipes[0][0]);
+	close(pipes[0][1]);
+}
+
 /* Gives a datagram socket a peer on the guest's loopback. Nothing is sent. */
 static int connect_to(int port)
 {
@@ -123,6 +148,10 @@ int main(int argc, char **argv)
 		return flood(atol(argv[2]), atol(argv[3]), argv[4]);
 	if (argc == 4 && !strcmp(argv[1], "message"))
 		return message(atoi(argv[2]), atol(argv[3]));
+	if (argc == 4 && !strcmp(argv[1], "starved-message")) {
+		starve();
+		return message(atoi(argv[2]), atol(argv[3]));
+	}
 	if (argc == 3 && !strcmp(argv[1], "connect"))
 		return connect_to(atoi(argv[2])) < 0;
 	if (argc == 3 && !strcmp(argv[1], "pose-as-relay"))

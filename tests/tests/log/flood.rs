@@ -2,8 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::thread;
-use std::time::Duration;
 
 use rustix::process::Signal;
 use veil_tests::{Project, Running, Vm, full, wait_until};
@@ -12,8 +10,6 @@ use crate::{AUDITED, LOAD_PAPER_RULES, boot, status, value};
 
 /// The polling vCPU is a third.
 const WORKERS: usize = 2;
-/// A little more than one of the flood's events takes in the store.
-const EVENT_SIZE: usize = 1100;
 
 fn events() -> usize {
     if full() { 1_000_000 } else { 4000 }
@@ -31,19 +27,13 @@ fn boot_flooded(mode: &str, when_full: &str, size: usize, options: &[&str]) -> V
         &format!("log.mode={mode}")[..],
         &format!("log.when_full={when_full}"),
         &format!("log.size={size}"),
-        // Long enough for a busy host to run the poller. The other policies keep the default.
-        &format!(
-            "log.spin_us={}",
-            if when_full == "drop" && !full() {
-                100_000
-            } else {
-                1000
-            }
-        ),
+        // The host may have fewer cores than the VM, and a long spin then only keeps the poller off.
+        "log.spin_us=100",
     ];
     let options = [&["--cpus", &cpus, "--memory", &memory], options].concat();
     let vm = boot(&settings, &options);
     assert_eq!(status(&vm)["mode"], mode);
+    assert_eq!(vm.sh("nproc").success().trim(), WORKERS.to_string());
     vm.sh(LOAD_PAPER_RULES).success();
     vm
 }
@@ -97,7 +87,7 @@ impl Tally {
 }
 
 /// Nobody reads while the store fills to the brim and beyond.
-fn drops_and_counts(mode: &str, size: usize, events: usize) -> Vm {
+fn drops_and_counts(mode: &str, size: usize, events: usize) {
     let vm = boot_flooded(mode, "drop", size, &[]);
     // Every loss must be the flood's, for the sum to be exact.
     let only_the_flood = "auditctl -A never,exit -F arch=b64 -S all -F gid!=4242";
@@ -116,7 +106,7 @@ fn drops_and_counts(mode: &str, size: usize, events: usize) -> Vm {
     let tally = Tally::of(&vm);
     assert_eq!(tally.stored() + tally.lost_events, events);
     assert_eq!(status["lost"]["events"], tally.lost_events);
-    vm
+    println!("{mode}, drop: {events} events, {tally:?}");
 }
 
 /// The reader comes only when the store is full, and then keeps trimming.
@@ -136,6 +126,7 @@ fn blocks_and_loses_nothing(mode: &str) {
     assert_eq!((tally.stored(), tally.lost_events), (events(), 0));
     assert_eq!(tally.entries, tally.results);
     assert_eq!(status(&vm)["lost"]["records"], 0);
+    println!("{mode}, block: {tally:?}");
 }
 
 /// Each call adds a byte to a file on the host, which so counts the calls that took effect.
@@ -164,68 +155,26 @@ fn halts_before_any_call_goes_unrecorded(mode: &str) {
         accounted <= effects && effects <= accounted + WORKERS,
         "{effects} {tally:?}"
     );
+    println!("{mode}, halt: {effects} effects, {tally:?}");
 }
 
-/// Level switches for each call in a burst on one vCPU. A shorter burst cancels the fixed costs.
-fn switches_per_call(vm: &Vm, burst: impl Fn(u32) -> String) -> f64 {
-    let calls = if full() { 20_000 } else { 1000 };
-    let switches = |calls| {
-        let before = vm.stats().switches;
-        vm.sh(&burst(calls)).success();
-        (vm.stats().switches - before) as f64
-    };
-    let extra = switches(100 + calls) - switches(100);
-    assert_eq!(status(vm)["full"], false);
-    extra / f64::from(calls)
-}
-
-/// How often a timer or a spin runs out depends on how busy the host is. So only the full run
-/// holds the switches to their target, and others to a limit that tells the modes apart.
-fn floods_and_drops(mode: &str, target: f64, limit: f64) -> Vm {
-    let size = (events() * EVENT_SIZE * 3 / 4).next_multiple_of(1 << 20);
-    let vm = drops_and_counts(mode, size - (1 << 20), events());
-    let switches = switches_per_call(&vm, |calls| format!("{AUDITED} flood 1 {calls} /dev/null"));
-    println!("{mode}: {switches:.4} switches for each call");
-    assert!(switches < if full() { target } else { limit });
-    vm
+fn drops(mode: &str) {
+    drops_and_counts(mode, if full() { 32 << 20 } else { 2 << 20 }, events());
 }
 
 #[test]
-fn strict_drops_and_takes_one_round_trip_and_one_for_a_path() {
-    let vm = floods_and_drops("strict", 2.001, 2.2);
-    vm.veilctl(["log", "fetch", "--archive", "archive", "--trim"])
-        .success();
-    vm.sh("auditctl -D && auditctl -a always,exit -F arch=b64 -S open,openat")
-        .success();
-    let opens = |calls| format!("for _ in $(seq {calls}); do : </dev/null; done");
-    let switches = switches_per_call(&vm, opens);
-    println!("strict: {switches:.4} switches for each call with a path");
-    assert!((3.5..4.5).contains(&switches));
-}
-
-/// The processor time that the emulator has used, in hundredths of a second.
-fn emulator_time(vm: &Vm) -> u64 {
-    let veilctl = vm.process().id();
-    let children = fs::read_to_string(format!("/proc/{veilctl}/task/{veilctl}/children")).unwrap();
-    let stat = fs::read_to_string(format!("/proc/{}/stat", children.trim())).unwrap();
-    let times = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11);
-    times.take(2).map(|it| it.parse::<u64>().unwrap()).sum()
+fn strict_drops() {
+    drops("strict");
 }
 
 #[test]
-fn polled_drops_and_does_not_switch_and_sleeps_when_idle() {
-    let vm = floods_and_drops("polled", 0.01, 0.5);
-    assert_eq!(vm.sh("nproc").success().trim(), WORKERS.to_string());
-    assert!(vm.veilctl(["attest"]).success().contains("polled"));
-    let before = emulator_time(&vm);
-    thread::sleep(Duration::from_secs(2));
-    // A poller that spun would take 200, or its share of that on a busy host.
-    assert!(emulator_time(&vm) - before < 50);
+fn polled_drops() {
+    drops("polled");
 }
 
 #[test]
-fn batched_drops_and_seldom_switches() {
-    floods_and_drops("batched", 0.05, 1.0);
+fn batched_drops() {
+    drops("batched");
 }
 
 #[test]

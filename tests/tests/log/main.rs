@@ -4,7 +4,9 @@ mod ahead;
 mod flood;
 mod owner;
 mod records;
+mod relay;
 mod rescue;
+mod switches;
 
 use std::ffi::OsStr;
 use std::fs;

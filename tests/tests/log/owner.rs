@@ -1,8 +1,7 @@
 //! The owner's commands, under kills, a hostile relay and a VM that goes away.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::process::Stdio;
 use std::thread;
 use std::time::Instant;
@@ -11,6 +10,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use veil_tests::{Outcome, Project, Running, Vm, checkout, full, wait_until};
 
+use crate::relay::{Meddling, meddle};
 use crate::{AUDITED, USER_TTY, boot, lines_with, parse_events, signal_relay, status, value};
 
 const AUDIT_FLOOD: &str = "auditctl -a always,exit -F arch=b64 -S write -F gid=4242";
@@ -33,61 +33,6 @@ fn assert_all_is_archived(vm: &Vm, events: usize) {
         lines_with(&log, &["type=SYSCALL", "a3=f100d"]).len(),
         events
     );
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Meddling {
-    ReplayRequest,
-    ReplayReply,
-    /// Sends an older request in place of the newest.
-    ReorderRequest,
-    CutRequest,
-    CutReply,
-}
-
-fn read_frame(stream: &mut TcpStream) -> Option<Vec<u8>> {
-    let mut size = [0; 4];
-    stream.read_exact(&mut size).ok()?;
-    let mut frame = vec![0; u32::from_le_bytes(size) as usize];
-    stream.read_exact(&mut frame).ok().map(|()| frame)
-}
-
-fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> Option<()> {
-    let size = (frame.len() as u32).to_le_bytes();
-    stream.write_all(&[&size, frame].concat()).ok()
-}
-
-/// Carries one connection to the VM, and meddles with one exchange. Says whether it came to that.
-fn meddle(listener: TcpListener, port: u16, how: Meddling, exchange: usize) -> bool {
-    let mut owner = listener.accept().unwrap().0;
-    let mut vm = TcpStream::connect(("127.0.0.1", port)).unwrap();
-    let (mut requests, mut replies) = (Vec::<Vec<u8>>::new(), Vec::<Vec<u8>>::new());
-    let mut carry = || {
-        let now = (requests.len() == exchange).then_some(how);
-        requests.push(read_frame(&mut owner)?);
-        let [.., newest] = &requests[..] else {
-            return None;
-        };
-        let request = match now {
-            Some(Meddling::ReplayRequest) => &requests[exchange - 1],
-            Some(Meddling::ReorderRequest) => &requests[exchange - 2],
-            Some(Meddling::CutRequest) => &newest[..newest.len() - 1],
-            _ => newest,
-        };
-        write_frame(&mut vm, request)?;
-        replies.push(read_frame(&mut vm)?);
-        let [.., newest] = &replies[..] else {
-            return None;
-        };
-        let reply = match now {
-            Some(Meddling::ReplayReply) => &replies[exchange - 1],
-            Some(Meddling::CutReply) => &newest[..newest.len() - 1],
-            _ => newest,
-        };
-        write_frame(&mut owner, reply)
-    };
-    while carry().is_some() {}
-    requests.len() > exchange
 }
 
 #[test]
@@ -126,7 +71,7 @@ fn a_trimming_fetch_survives_kills_and_a_meddling_relay() {
         events += 10;
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, port) = (listener.local_addr().unwrap().to_string(), vm.port());
-        let relay = thread::spawn(move || meddle(listener, port, how, exchange));
+        let relay = thread::spawn(move || meddle(&listener, port, how, exchange));
         let target = [
             "--connect",
             &address,

@@ -6,8 +6,8 @@ use serde_json::json;
 use veil_tests::{Project, Vm};
 
 use crate::{
-    AUDIT_EXECVE, AUDITED, Turn, USER_TTY, audit_tool, fields, lines_with, parse_events, status,
-    value,
+    AUDIT_EXECVE, AUDITED, Turn, USER_TTY, audit_tool, boot, fields, lines_with, parse_events,
+    status, value,
 };
 
 const START_AUDITD: &str = "rm -f /var/log/audit/audit.log && auditd && auditctl -m auditd-start";
@@ -149,6 +149,22 @@ fn an_oversized_record_is_kept_as_far_as_it_fits() {
     let record = records.find(|it| it["type"] == "USER_TTY").unwrap();
     assert_eq!(record["cut"], true);
     assert!(record.to_string().len() > 32_000);
+}
+
+#[test]
+fn a_record_that_finds_no_memory_is_kept_and_marked_as_cut() {
+    let vm = boot(&[], &["--memory", "256M"]);
+    // Each takes 256 KiB in one piece, which Linux keeps for an auditd that never comes.
+    let script = format!("{AUDITED} starved-message {USER_TTY} 120");
+    vm.sh_with_input(&script, &[0xff; 90_000]).success();
+    let events = parse_events(&vm.veilctl(["log", "fetch", "--format", "jsonl"]).success());
+    let records = events.iter().map(|event| &event["records"][0]);
+    let records: Vec<_> = records.filter(|it| it["type"] == "USER_TTY").collect();
+    assert_eq!(records.len(), 120);
+    assert!(records.iter().all(|it| it["cut"] == true));
+    let sizes = [records[0], records[119]].map(|it| it.to_string().len());
+    assert!(sizes[0] > 32_000 && sizes[1] < 1000, "{sizes:?}");
+    assert_eq!(status(&vm)["lost"]["records"], 0);
 }
 
 #[test]

@@ -79,12 +79,15 @@ fn a_call_that_panics_the_kernel_is_rescued() {
 }
 
 #[test]
-fn the_last_batch_is_rescued_after_a_reboot_or_a_power_off() {
-    for command in ["reboot", "poweroff"] {
-        let vm = boot(&["log.mode=batched", NO_TIMER], &["--hold"]);
+fn the_last_batch_is_rescued_after_a_reboot_a_power_off_or_a_triple_fault() {
+    for (command, by_triple_fault) in [("reboot", false), ("poweroff", false), ("reboot", true)] {
+        let mut settings = vec!["log.mode=batched", NO_TIMER];
+        settings.extend(by_triple_fault.then_some("guest.command_line=reboot=triple"));
+        let vm = boot(&settings, &["--hold"]);
         let rule = "auditctl -a always,exit -F arch=b64 -S mkdir,reboot";
         vm.start(&format!("{rule} && mkdir /last-words && {command} -f"));
-        vm.wait_until_held();
+        let ending = vm.wait_until_held();
+        assert_eq!(ending.contains("triple fault"), by_triple_fault, "{ending}");
         let log = rescue(&vm);
         assert_eq!(lines_with(&log, &["type=PATH", "/last-words"]).len(), 1);
         assert!(log.contains("entry_syscall=169 "));

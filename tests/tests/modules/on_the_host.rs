@@ -159,7 +159,7 @@ fn a_certificate_that_cannot_be_used_is_named() {
         ("keys/gone.crt", "kci.certificates: cannot read"),
         ("keys/small.crt", "small.crt: its RSA key has 1024 bits"),
         ("keys/p256.crt", "p256.crt: its key is neither"),
-        ("keys/cut.crt", "cut.crt: not an X.509 certificate"),
+        ("keys/cut.crt", "cut.crt: bad certificate: not X.509"),
         ("keys/module.key", "module.key: this is a key"),
         ("keys/other.crt", "kci.certificates has no certificate for"),
     ] {

@@ -19,10 +19,17 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     read_at_most(path, MAX_FILE)
 }
 
-/// Gives the same text however an editor marked its start and the ends of its lines.
+pub fn read_small(path: &Path) -> Result<Vec<u8>> {
+    read_at_most(path, MAX_TEXT)
+}
+
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = read_at_most(path, MAX_TEXT)?;
-    let text = str::from_utf8(&bytes).map_err(|error| {
+    to_text(path, &read_small(path)?)
+}
+
+/// Gives the same text however an editor marked its start and the ends of its lines.
+pub fn to_text(path: &Path, bytes: &[u8]) -> Result<String> {
+    let text = str::from_utf8(bytes).map_err(|error| {
         let line = bytes[..error.valid_up_to()]
             .split(|&byte| byte == b'\n')
             .count();

@@ -1,4 +1,4 @@
-//! Key files: P-384 in PEM, as OpenSSL also writes them.
+//! Key files: P-384 in PEM or DER, as OpenSSL also writes them.
 
 use std::path::Path;
 
@@ -10,6 +10,7 @@ use p384::pkcs8::{
     DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding,
 };
 use veil_abi::config::PublicKey;
+use x509_cert::der::pem;
 use zeroize::Zeroizing;
 
 use crate::files;
@@ -41,18 +42,24 @@ fn read(path: &Path) -> Result<Key> {
     read_pem(path, decode)
 }
 
-/// Gives `decode` the label and the text of the file's first key.
+/// Gives `decode` the label and the text of the file's first private key, or else of its first
+/// public one. A key in DER is given as PEM.
 pub(crate) fn read_pem<T>(path: &Path, decode: fn(&str, &str) -> Result<T>) -> Result<T> {
-    let text = Zeroizing::new(files::read_text(path)?);
+    let bytes = Zeroizing::new(files::read_small(path)?);
+    if is_der(&bytes) {
+        return from_der(&bytes, decode).with_context(|| path.display().to_string());
+    }
+    let text = Zeroizing::new(files::to_text(path, &bytes)?);
     // OpenSSL may put the curve's name, or a certificate, before the key.
-    let mut lines = text.lines().map(str::trim).enumerate();
-    let start = lines.find_map(|(index, line)| {
+    let starts = text.lines().map(str::trim).enumerate();
+    let starts = starts.filter_map(|(index, line)| {
         let label = line.strip_prefix("-----BEGIN ")?.strip_suffix("-----")?;
         label.ends_with("KEY").then_some((index, label))
     });
+    let start = starts.min_by_key(|(_, label)| !label.contains("PRIVATE"));
     let (index, label) = start.with_context(|| {
         format!(
-            "{}: not a key in PEM: no line is like \"-----BEGIN PRIVATE KEY-----\"",
+            "{}: not a key in PEM or DER: no line is like \"-----BEGIN PRIVATE KEY-----\"",
             path.display()
         )
     })?;
@@ -64,6 +71,22 @@ pub(crate) fn read_pem<T>(path: &Path, decode: fn(&str, &str) -> Result<T>) -> R
         .collect();
     let key = cut_out(label, &lines).and_then(|pem| decode(label, &pem));
     key.with_context(|| format!("{}:{}", path.display(), index + 1))
+}
+
+fn is_der(bytes: &[u8]) -> bool {
+    const SEQUENCE: u8 = 0x30;
+    bytes.first() == Some(&SEQUENCE) && str::from_utf8(bytes).is_err()
+}
+
+/// DER has no label, so each is tried.
+fn from_der<T>(der: &[u8], decode: fn(&str, &str) -> Result<T>) -> Result<T> {
+    let decode_as = |label| {
+        let text = pem::encode_string(label, pem::LineEnding::LF, der).map_err(|it| anyhow!(it));
+        decode(label, &Zeroizing::new(text?))
+    };
+    let mut others = ["EC PRIVATE KEY", "RSA PRIVATE KEY", "PUBLIC KEY"].into_iter();
+    decode_as("PRIVATE KEY")
+        .or_else(|error| others.find_map(|label| decode_as(label).ok()).ok_or(error))
 }
 
 fn cut_out(label: &str, lines: &[&str]) -> Result<Zeroizing<String>> {

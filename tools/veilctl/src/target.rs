@@ -1,13 +1,15 @@
 //! The VM that a command is to reach, and what it must prove.
 
 use std::cell::OnceCell;
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use veil_igvm::LaunchDigest;
 use veil_verifier::{
-    Connection, Endpoint, Expectations, Framing, PeerKey, Target, read_certificates,
+    Attested, Connection, Endpoint, Error, Expectations, Framing, KeyService, PeerKey, Target,
+    read_certificates, read_revocation_lists,
 };
 
 use crate::image::{self, Monitor};
@@ -30,9 +32,9 @@ pub struct TargetOptions {
     #[arg(long, value_name = "FILE", global = true)]
     key: Option<PathBuf>,
 
-    /// The launch digest to expect; by default that of the project's image
+    /// The launch digest to expect; by default that of the project's image; may be repeated
     #[arg(long, value_name = "HEX", global = true)]
-    digest: Option<LaunchDigest>,
+    digest: Vec<LaunchDigest>,
 
     /// Accept reports from Veil's emulator, which anyone can forge
     #[arg(long, global = true)]
@@ -45,6 +47,14 @@ pub struct TargetOptions {
     /// AMD's certificates in DER or PEM, if the host supplies none; may be repeated
     #[arg(long, value_name = "FILE", global = true)]
     certs: Vec<PathBuf>,
+
+    /// Revocation lists in DER or PEM, to check the certificates against; may be repeated
+    #[arg(long, value_name = "FILE", global = true)]
+    crl: Vec<PathBuf>,
+
+    /// Fetch missing certificates and the revocation list from "amd", or from a mirror's URL
+    #[arg(long, value_name = "URL", global = true)]
+    key_service: Option<KeyService>,
 
     #[command(flatten)]
     linux: LinuxOptions,
@@ -70,6 +80,26 @@ fn parse_address(text: &str) -> Result<String, &'static str> {
     }
 }
 
+fn read_all<T>(paths: &[PathBuf], read: fn(&[u8]) -> Result<Vec<T>, Error>) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    for path in paths {
+        all.extend(read(&files::read(path)?).with_context(|| path.display().to_string())?);
+    }
+    Ok(all)
+}
+
+fn key_service_cache() -> Option<PathBuf> {
+    let setting = |name| {
+        Some(PathBuf::from(
+            env::var_os(name).filter(|it| !it.is_empty())?,
+        ))
+    };
+    let cache = setting("VEIL_CACHE")
+        .or_else(|| Some(setting("XDG_CACHE_HOME")?.join("veil")))
+        .or_else(|| Some(env::home_dir()?.join(".cache/veil")));
+    Some(cache?.join("key-service"))
+}
+
 pub struct Vm<'a> {
     project: Project,
     options: &'a TargetOptions,
@@ -89,33 +119,40 @@ impl<'a> Vm<'a> {
         &self.project
     }
 
-    /// With `--digest`, the image may come from another config than the project's.
-    pub fn expects_kci(&self) -> bool {
-        self.options.digest.is_none() && self.project.config.kci.enabled
+    /// An image that is known only by its digest may come from another config than the project's.
+    pub fn expects_kci(&self, attested: &Attested) -> bool {
+        let own_digest = self.expectations.get().map(|it| it.digest);
+        self.options.digest.is_empty()
+            && own_digest == Some(attested.digest())
+            && self.project.config.kci.enabled
     }
 
     fn work_out_expectations(&self) -> Result<Expectations> {
-        let (digest, inputs) = match self.options.digest {
-            Some(digest) => (digest, vec!["--digest".into()]),
-            None => {
+        let (options, policy) = (self.options, &self.project.config.policy);
+        let (digest, other_digests, inputs) = match &options.digest[..] {
+            [digest, others @ ..] => (*digest, others.to_vec(), vec!["--digest".into()]),
+            [] => {
                 self.project.require().context("no --digest was given")?;
-                let linux = Linux::load(&self.project, &self.options.linux)?;
+                let linux = Linux::load(&self.project, &options.linux)?;
                 let built = image::build(&self.project, &linux, Monitor::Present)?;
-                (built.digest()?, built.inputs)
+                let others = policy.digests.iter().map(|it| it.0).collect();
+                (built.digest()?, others, built.inputs)
             }
         };
-        let mut certificates = Vec::new();
-        for path in &self.options.certs {
-            let read = read_certificates(&files::read(path)?);
-            certificates.extend(read.with_context(|| path.display().to_string())?);
-        }
+        let lists = policy.crls.iter().map(|path| self.project.path(path));
+        let lists = Vec::from_iter(lists.chain(options.crl.clone()));
+        let key_service = policy.key_service.as_ref().map(|it| &it.0);
+        let key_service = options.key_service.as_ref().or(key_service).cloned();
         Ok(Expectations {
             digest: digest.0,
             inputs,
-            trust_emulator: self.options.trust_emulator,
-            allow_debug: self.options.allow_debug,
-            minimum_tcb: self.project.config.policy.min_tcb,
-            certificates,
+            other_digests: other_digests.iter().map(|it| it.0).collect(),
+            trust_emulator: options.trust_emulator,
+            allow_debug: options.allow_debug,
+            minimum_tcb: policy.min_tcb,
+            certificates: read_all(&options.certs, read_certificates)?,
+            revocation_lists: read_all(&lists, read_revocation_lists)?,
+            key_service: key_service.map(|it| it.with_cache(key_service_cache())),
         })
     }
 

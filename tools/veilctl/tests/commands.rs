@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use p384::pkcs8::LineEnding;
+use p384::pkcs8::{EncodePrivateKey, EncodePublicKey, LineEnding};
 use tempfile::TempDir;
 use veilctl::keys;
 
@@ -129,6 +129,28 @@ fn a_key_is_read_as_windows_or_openssl_would_save_it() {
             read(&folder, "keys/owner.pub")
         );
     }
+}
+
+#[test]
+fn a_key_is_read_from_der_and_from_a_bundle() {
+    let folder = project();
+    let key = keys::read_private(&folder.path().join("keys/owner.key")).unwrap();
+    let bundle = ["module.crt", "owner.pub", "owner.key"];
+    let bundle = bundle.map(|name| read(&folder, &format!("keys/{name}")));
+    let path = folder.path().join("saved.key");
+    for bytes in [
+        key.to_pkcs8_der().unwrap().as_bytes(),
+        &key.to_sec1_der().unwrap(),
+        bundle.concat().as_bytes(),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        assert_eq!(keys::read_private(&path).unwrap(), key);
+    }
+    let public = key.public_key().to_public_key_der().unwrap();
+    fs::write(&path, public.as_bytes()).unwrap();
+    assert_eq!(keys::read_public(&path).unwrap(), key.public_key());
+    fs::write(&path, &public.as_bytes()[..60]).unwrap();
+    assert_fails(&folder, &["key", "public", "saved.key"], "is damaged");
 }
 
 #[test]

@@ -2,12 +2,11 @@
 
 use veil_abi::channel::MAX_CERTIFICATE_TABLE;
 pub use x509_cert::Certificate;
-use x509_cert::der::Decode;
 use zerocopy::FromBytes;
 use zerocopy::big_endian::U128;
 use zerocopy::little_endian::U32;
 
-use crate::{Error, printable};
+use crate::{Error, bundle};
 
 /// The GUIDs of the VCEK, the VLEK and their issuer. The host's copy of the root is of no use.
 const WANTED: [u128; 3] = [
@@ -25,21 +24,14 @@ struct Entry {
     size: U32,
 }
 
-/// Reads one certificate in DER, or several in PEM, as AMD's key service gives them.
+/// Reads one certificate or several, in DER or PEM.
 pub fn read_certificates(bytes: &[u8]) -> Result<Vec<Certificate>, Error> {
     decode(bytes).map_err(Error::BadCertificate)
 }
 
 fn decode(bytes: &[u8]) -> Result<Vec<Certificate>, String> {
-    let text = str::from_utf8(bytes).unwrap_or_default();
-    let certificates = match text.find("-----BEGIN") {
-        Some(start) => Certificate::load_pem_chain(text[start..].trim_end().as_bytes()),
-        None => Certificate::from_der(bytes).map(|certificate| vec![certificate]),
-    };
-    certificates.map_err(|error| {
-        let cause = printable(error.to_string().as_bytes());
-        format!("not X.509 in DER or PEM ({cause})")
-    })
+    bundle::decode(bytes, "CERTIFICATE")
+        .map_err(|cause| format!("not X.509 in DER or PEM ({cause})"))
 }
 
 /// Gives the certificates that may endorse a report. The table may lack its trailing zeros.

@@ -1,11 +1,13 @@
 //! From a report to a pinned root: the root signs an issuer, which signs the report's key.
 
+use std::cmp::Reverse;
 use std::time::SystemTime;
 
 use p384::ecdsa::VerifyingKey;
 use sev::certs::snp::{self, Verifiable, builtin};
-use x509_cert::der::asn1::ObjectIdentifier;
+use x509_cert::der::asn1::{Ia5StringRef, ObjectIdentifier};
 use x509_cert::der::{Decode, DecodePem};
+use x509_cert::time::Time;
 
 use crate::{Certificate, Error, Report, SigningKey, Tcb, printable};
 
@@ -16,6 +18,7 @@ const SNP: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.4.1.3704.1.3
 const MICROCODE: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.4.1.3704.1.3.8");
 const FMC: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.4.1.3704.1.3.9");
 const HARDWARE_ID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.4.1.3704.1.4");
+const PROVIDER: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.4.1.3704.1.5");
 
 /// A certificate that is trusted because it is built into this program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,40 +64,92 @@ pub struct Endorsement {
     pub signing_key: SigningKey,
     pub(crate) leaf: Certificate,
     pub(crate) issuer: Certificate,
+    /// The root's own certificate.
+    pub(crate) anchor: Certificate,
 }
 
 impl Endorsement {
     /// Looks among `certificates`, in any order and from anyone, for the chain of `report`.
     pub fn find(report: &Report, certificates: &[Certificate]) -> Result<Self, Error> {
-        let mut failure = Error::NoCertificate(report.signing_key());
-        for leaf in certificates {
-            let key = &leaf
-                .tbs_certificate
-                .subject_public_key_info
-                .subject_public_key;
-            let Ok(key) = VerifyingKey::from_sec1_bytes(key.raw_bytes()) else {
-                continue;
-            };
-            if report.is_signed_by(&key) {
-                let (root, tcb, issuer) = check_certificate(report, leaf, certificates)?;
-                let (signing_key, leaf) = (report.signing_key(), leaf.clone());
-                return Ok(Self {
-                    root,
-                    tcb,
-                    signing_key,
-                    leaf,
-                    issuer,
-                });
-            }
-            failure = Error::ReportSignature(report.signing_key());
+        Self::find_with(report, certificates, &[])
+    }
+
+    /// Also takes any self-signed certificate in `test_roots` for a root of the emulator's.
+    pub(crate) fn find_with(
+        report: &Report,
+        certificates: &[Certificate],
+        test_roots: &[Certificate],
+    ) -> Result<Self, Error> {
+        let mut keys = Vec::from_iter(certificates.iter().filter_map(|leaf| {
+            let key = &leaf.tbs_certificate.subject_public_key_info;
+            let key = VerifyingKey::from_sec1_bytes(key.subject_public_key.raw_bytes());
+            Some((leaf, key.ok()?))
+        }));
+        if keys.is_empty() {
+            return Err(Error::NoCertificate(report.signing_key()));
         }
-        Err(failure)
+        // One key may have several certificates, of which only the newest has not expired.
+        keys.sort_by_key(|(leaf, _)| Reverse(expiry(leaf).to_system_time()));
+        let mut failure = None;
+        for (leaf, _) in keys.iter().filter(|(_, key)| report.is_signed_by(key)) {
+            match Self::of_leaf(report, leaf, certificates, test_roots) {
+                Ok(endorsement) => return Ok(endorsement),
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+        }
+        Err(failure.unwrap_or(Error::ReportSignature(report.signing_key())))
+    }
+
+    fn of_leaf(
+        report: &Report,
+        leaf: &Certificate,
+        others: &[Certificate],
+        test_roots: &[Certificate],
+    ) -> Result<Self, Error> {
+        let signing_key = report.signing_key();
+        let unknown = || Error::UnknownRoot {
+            key: signing_key,
+            issuer: printable(leaf.tbs_certificate.issuer.to_string().as_bytes()),
+        };
+        let (root, anchor, issuer) = find_root(leaf, others, test_roots).ok_or_else(unknown)?;
+
+        // The key depends on the TCB version, so old firmware cannot sign as newer.
+        let certified = certified_tcb(leaf)?;
+        let reported = Tcb::decode(report.reported_tcb(), certified.fmc.is_some());
+        if reported != certified {
+            return Err(Error::TcbMismatch {
+                reported,
+                certified,
+            });
+        }
+        if signing_key == SigningKey::Vcek {
+            check_chip(report, leaf)?;
+        }
+        Ok(Self {
+            root,
+            tcb: certified,
+            signing_key,
+            leaf: leaf.clone(),
+            issuer,
+            anchor,
+        })
+    }
+
+    /// The cloud provider to which AMD issued a VLEK. Safe to print.
+    pub fn provider(&self) -> Option<String> {
+        let name = Ia5StringRef::from_der(extension(&self.leaf, PROVIDER)?).ok()?;
+        Some(printable(name.as_bytes()))
+    }
+
+    /// Whether the root is the one that is built in for the emulator, which revokes nothing.
+    pub(crate) fn has_emulators_own_root(&self) -> bool {
+        self.anchor == Root::Emulator.certificate()
     }
 
     /// Only the end of a certificate's life counts: AMD dates each from the moment it is fetched,
     /// so a slow clock would refuse a good one.
     pub fn check_expiry(&self, now: SystemTime) -> Result<(), Error> {
-        let end = self.leaf.tbs_certificate.validity.not_after;
+        let end = expiry(&self.leaf);
         if now > end.to_system_time() {
             return Err(Error::Expired {
                 key: self.signing_key,
@@ -112,27 +167,24 @@ pub fn check_certificate(
     leaf: &Certificate,
     others: &[Certificate],
 ) -> Result<(Root, Tcb, Certificate), Error> {
-    let (root, issuer) = find_root(leaf, others).ok_or_else(|| Error::UnknownRoot {
-        key: report.signing_key(),
-        issuer: printable(leaf.tbs_certificate.issuer.to_string().as_bytes()),
-    })?;
-
-    // The key depends on the TCB version, so old firmware cannot sign as newer.
-    let certified = certified_tcb(leaf)?;
-    let reported = Tcb::decode(report.reported_tcb(), certified.fmc.is_some());
-    if reported != certified {
-        return Err(Error::TcbMismatch {
-            reported,
-            certified,
-        });
-    }
-    if report.signing_key() == SigningKey::Vcek {
-        check_chip(report, leaf)?;
-    }
-    Ok((root, certified, issuer))
+    let checked = Endorsement::of_leaf(report, leaf, others, &[])?;
+    Ok((checked.root, checked.tcb, checked.issuer))
 }
 
-fn find_root(leaf: &Certificate, others: &[Certificate]) -> Option<(Root, Certificate)> {
+fn expiry(certificate: &Certificate) -> Time {
+    certificate.tbs_certificate.validity.not_after
+}
+
+/// Gives the root, its certificate and the issuer's.
+fn find_root(
+    leaf: &Certificate,
+    others: &[Certificate],
+    test_roots: &[Certificate],
+) -> Option<(Root, Certificate, Certificate)> {
+    let test_roots = test_roots.iter().filter(|it| issued(it, it));
+    let test_roots = test_roots.map(|it| (Root::Emulator, it.clone()));
+    let roots = Root::ALL.map(|root| (root, root.certificate()));
+    let roots = Vec::from_iter(roots.into_iter().chain(test_roots));
     let known = [
         builtin::milan::ASK,
         builtin::genoa::ASK,
@@ -144,10 +196,8 @@ fn find_root(leaf: &Certificate, others: &[Certificate]) -> Option<(Root, Certif
         .chain(&known)
         .filter(|issuer| issued(issuer, leaf));
     issuers.find_map(|issuer| {
-        let root = Root::ALL
-            .into_iter()
-            .find(|root| issued(&root.certificate(), issuer))?;
-        Some((root, issuer.clone()))
+        let (root, anchor) = roots.iter().find(|(_, it)| issued(it, issuer))?;
+        Some((*root, anchor.clone(), issuer.clone()))
     })
 }
 
@@ -187,8 +237,7 @@ fn check_chip(report: &Report, leaf: &Certificate) -> Result<(), Error> {
     let is_zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
     let certified = extension(leaf, HARDWARE_ID);
     let certified = certified.ok_or_else(|| Error::BadCertificate("it names no chip".into()))?;
-    let is_masked = is_zero(report.chip_id());
-    if is_masked
+    if report.masks_chip_id()
         || report
             .chip_id()
             .strip_prefix(certified)

@@ -47,8 +47,8 @@ impl Connection {
         };
         let offered = greeting.receive(&offer)?;
         let attested = verify_offer(&offered, expected)?;
+        attested.check_expiry(SystemTime::now())?;
         let endorsement = attested.endorsement();
-        endorsement.check_expiry(SystemTime::now())?;
         let chain = [endorsement.leaf.clone(), endorsement.issuer.clone()];
         let evidence = Evidence::new(offered.attested_key(), offered.report(), &chain);
 
@@ -95,7 +95,7 @@ impl Connection {
 
 fn verify_offer(offered: &Offered<'_>, expected: &Expectations) -> Result<Attested, Error> {
     let certificates = match read_certificate_table(offered.certificates()) {
-        Err(_) if !expected.certificates.is_empty() => Vec::new(),
+        Err(_) if !expected.certificates.is_empty() || expected.key_service.is_some() => Vec::new(),
         certificates => certificates?,
     };
     Evidence::new(offered.attested_key(), offered.report(), &certificates).verify(expected)

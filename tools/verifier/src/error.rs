@@ -32,15 +32,31 @@ pub enum Error {
         "the host's certificate table is damaged: {0}; give the certificates with --certs FILE"
     )]
     BadCertificateTable(String),
-    #[error("the host supplied no {0} certificate; get it from AMD and give it with --certs FILE")]
+    #[error("the host supplied no {} certificate; {}", .0, how_to_get(*.0))]
     NoCertificate(SigningKey),
     #[error("the report's signature is not that of the {0} certificate")]
     ReportSignature(SigningKey),
     #[error(
         "the {key} certificate, issued by \"{issuer}\", does not chain to a root of AMD's; \
-         if its issuer's certificate is missing, give it with --certs FILE"
+         if its issuer's certificate is missing, give it with --certs FILE or fetch it with \
+         --key-service amd"
     )]
     UnknownRoot { key: SigningKey, issuer: String },
+    #[error(
+        "the host masks the chip's ID, so the key service cannot be asked for its certificate; \
+         give it with --certs FILE"
+    )]
+    MaskedChip,
+    #[error("cannot get {url}: {cause}")]
+    KeyService { url: String, cause: String },
+    #[error("bad revocation list: {0}")]
+    BadRevocationList(String),
+    #[error("none of the revocation lists is from the report's root, \"{0}\"")]
+    NoRevocationList(String),
+    #[error("the revocation list expired at {0}; give a newer one")]
+    StaleRevocationList(String),
+    #[error("the certificate of \"{subject}\" was revoked at {time}")]
+    Revoked { subject: String, time: String },
     #[error(
         "the report comes from Veil's emulator, whose keys are public and which protects nothing \
          from its host; pass --trust-emulator to accept it"
@@ -65,14 +81,16 @@ pub enum Error {
     MigrationPolicy,
     #[error(
         "the VM runs another image: its launch digest is not the expected one\n  \
-         reported: {}\n  expected: {}{}",
+         reported: {}\n  expected: {}{}{}",
         hex::encode(.reported.as_slice()),
         hex::encode(.expected.as_slice()),
+        describe_others(.others),
         describe_inputs(.inputs)
     )]
     Digest {
         reported: Box<[u8; 48]>,
         expected: Box<[u8; 48]>,
+        others: Vec<[u8; 48]>,
         inputs: Vec<String>,
     },
     #[error("the report does not bind the key that came with it")]
@@ -113,6 +131,18 @@ fn describe_io(error: &io::Error) -> String {
         TimedOut => error.to_string(),
         _ => format!("the connection failed: {error}"),
     }
+}
+
+fn how_to_get(key: SigningKey) -> &'static str {
+    match key {
+        SigningKey::Vcek => "give it with --certs FILE, or fetch it with --key-service amd",
+        SigningKey::Vlek => "get it from the cloud provider, and give it with --certs FILE",
+    }
+}
+
+fn describe_others(digests: &[[u8; 48]]) -> String {
+    let line = |digest| format!("\n        or: {}", hex::encode(digest));
+    digests.iter().map(line).collect()
 }
 
 fn describe_inputs(inputs: &[String]) -> String {

@@ -1,12 +1,17 @@
 //! What a VM shows to prove what it is, and the rules by which that is judged.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 use veil_abi::Level;
 use veil_abi::channel::Signature;
 use veil_abi::config::PublicKey;
 use x509_cert::der::Encode;
 
-use crate::{Certificate, Endorsement, Error, Report, Root, Tcb, printable, read_certificates};
+use crate::{
+    Certificate, Endorsement, Error, KeyService, Report, RevocationList, Root, Tcb, printable,
+    read_certificates, revocation,
+};
 
 const VERSION: u32 = 1;
 
@@ -16,11 +21,18 @@ pub struct Expectations {
     pub digest: [u8; 48],
     /// What the digest was computed from, a line each, to be shown if the VM has another.
     pub inputs: Vec<String>,
+    /// Accepted as well, such as the last release's during a roll-out.
+    pub other_digests: Vec<[u8; 48]>,
     pub trust_emulator: bool,
     pub allow_debug: bool,
     pub minimum_tcb: Tcb,
     /// For a host that supplies none, or stale ones. They are checked like the host's.
+    /// With `trust_emulator`, a self-signed one among them is a root like the emulator's.
     pub certificates: Vec<Certificate>,
+    /// If there are any, one must be from the report's root.
+    pub revocation_lists: Vec<RevocationList>,
+    /// Asked for certificates that are missing or have expired, and for the revocation list.
+    pub key_service: Option<KeyService>,
 }
 
 impl Expectations {
@@ -29,11 +41,47 @@ impl Expectations {
         Self {
             digest,
             inputs: Vec::new(),
+            other_digests: Vec::new(),
             trust_emulator: false,
             allow_debug: false,
             minimum_tcb: Tcb::default(),
             certificates: Vec::new(),
+            revocation_lists: Vec::new(),
+            key_service: None,
         }
+    }
+
+    fn endorse(&self, report: &Report, certificates: &[Certificate]) -> Result<Endorsement, Error> {
+        let test_roots = self.trust_emulator.then_some(&self.certificates[..]);
+        let find = |all: &[_]| Endorsement::find_with(report, all, test_roots.unwrap_or_default());
+        let find_current = |all: &[_]| {
+            let endorsement = find(all)?;
+            endorsement.check_expiry(SystemTime::now())?;
+            Ok(endorsement)
+        };
+        match &self.key_service {
+            Some(service) if find_current(certificates).is_err() => {
+                let fetched = service.endorse(report, certificates, find_current);
+                // An expired certificate still serves for stored evidence.
+                fetched.or_else(|error| find(certificates).or(Err(error)))
+            }
+            _ => find(certificates),
+        }
+    }
+
+    fn check_revocation(
+        &self,
+        report: &Report,
+        chain: &Endorsement,
+    ) -> Result<Option<RevocationList>, Error> {
+        if chain.has_emulators_own_root() {
+            return Ok(None);
+        }
+        let mut lists = self.revocation_lists.clone();
+        if let Some(service) = &self.key_service {
+            lists.push(service.revocation_list(report, chain)?);
+        }
+        revocation::check(chain, &lists)
     }
 }
 
@@ -79,7 +127,8 @@ impl Evidence {
         serde_json::from_slice(bytes).map_err(damaged)
     }
 
-    /// Makes every check that needs neither the VM nor a clock.
+    /// Makes every check that needs neither the VM nor the date. It uses the network only if
+    /// `expected` has a key service.
     pub fn verify(&self, expected: &Expectations) -> Result<Attested, Error> {
         check_version(self.version)?;
         let report = Report::parse(&self.report)?;
@@ -87,7 +136,7 @@ impl Evidence {
         for Der(bytes) in &self.certificates {
             certificates.extend(read_certificates(bytes)?);
         }
-        let endorsement = Endorsement::find(&report, &certificates)?;
+        let endorsement = expected.endorse(&report, &certificates)?;
         if endorsement.root == Root::Emulator && !expected.trust_emulator {
             return Err(Error::Emulator);
         }
@@ -96,6 +145,7 @@ impl Evidence {
             return Err(Error::KeyBinding);
         }
         Ok(Attested {
+            revocation_list: expected.check_revocation(&report, &endorsement)?,
             report,
             endorsement,
             key: self.attested_key,
@@ -128,10 +178,12 @@ fn check_claims(report: &Report, tcb: Tcb, expected: &Expectations) -> Result<()
             minimum: expected.minimum_tcb,
         });
     }
-    if report.launch_digest() != expected.digest {
+    let digest = report.launch_digest();
+    if digest != expected.digest && !expected.other_digests.contains(&digest) {
         return Err(Error::Digest {
-            reported: report.launch_digest().into(),
+            reported: digest.into(),
             expected: expected.digest.into(),
+            others: expected.other_digests.clone(),
             inputs: expected.inputs.clone(),
         });
     }
@@ -143,6 +195,7 @@ fn check_claims(report: &Report, tcb: Tcb, expected: &Expectations) -> Result<()
 pub struct Attested {
     report: Report,
     endorsement: Endorsement,
+    revocation_list: Option<RevocationList>,
     key: PublicKey,
 }
 
@@ -153,6 +206,18 @@ impl Attested {
 
     pub fn endorsement(&self) -> &Endorsement {
         &self.endorsement
+    }
+
+    /// The root's list that the chain was checked against, if there was one.
+    pub fn revocation_list(&self) -> Option<&RevocationList> {
+        self.revocation_list.as_ref()
+    }
+
+    /// Checks that neither the certificate nor the revocation list has expired.
+    pub fn check_expiry(&self, now: SystemTime) -> Result<(), Error> {
+        self.endorsement.check_expiry(now)?;
+        let mut list = self.revocation_list.iter();
+        list.try_for_each(|list| list.check_expiry(now))
     }
 
     pub fn digest(&self) -> [u8; 48] {

@@ -4,12 +4,15 @@
 
 #![forbid(unsafe_code)]
 
+mod bundle;
 mod certificates;
 mod chain;
 mod connection;
 mod error;
 mod evidence;
+mod key_service;
 mod report;
+mod revocation;
 mod tcb;
 mod text;
 mod transport;
@@ -19,7 +22,9 @@ pub use chain::{Endorsement, Root, check_certificate};
 pub use connection::{Connection, Target};
 pub use error::Error;
 pub use evidence::{Attested, Evidence, Expectations};
+pub use key_service::KeyService;
 pub use report::{Report, SigningKey};
+pub use revocation::{RevocationList, read_revocation_lists};
 pub use tcb::Tcb;
 pub use text::printable;
 pub use transport::{Endpoint, Framing};

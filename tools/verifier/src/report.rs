@@ -9,7 +9,7 @@ use veil_abi::channel::REPORT_SIZE;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Error;
+use crate::{Error, Root};
 
 const ECDSA_P384_SHA384: u32 = 1;
 const POLICY_MIGRATION_AGENT: u64 = 1 << 18;
@@ -32,7 +32,10 @@ struct Fields {
     measurement: [u8; 48],
     _c0: [u8; 0xc0],
     reported_tcb: [u8; 8],
-    _188: [u8; 0x18],
+    /// Zero before version 3.
+    family: u8,
+    model: u8,
+    _18a: [u8; 0x16],
     chip_id: [u8; 64],
     _1e0: [u8; 0xc0],
     r: [u8; 72],
@@ -139,6 +142,23 @@ impl Report {
     /// All zeros if the host masks it.
     pub fn chip_id(&self) -> &[u8; 64] {
         &self.fields.chip_id
+    }
+
+    pub(crate) fn masks_chip_id(&self) -> bool {
+        self.fields.chip_id == [0; 64]
+    }
+
+    /// The kinds of processor that it may claim to come from, as the key service divides them.
+    pub(crate) fn products(&self) -> &'static [Root] {
+        let has_short_id = self.fields.chip_id[8..] == [0; 56];
+        match (self.version(), self.fields.family, self.fields.model) {
+            (3.., 0x19, ..0x10) => &[Root::Milan],
+            (3.., 0x19, _) => &[Root::Genoa],
+            (3.., 0x1a, _) => &[Root::Turin],
+            _ if self.masks_chip_id() => &[Root::Milan, Root::Genoa, Root::Turin],
+            _ if has_short_id => &[Root::Turin],
+            _ => &[Root::Milan, Root::Genoa],
+        }
     }
 
     pub(crate) fn reported_tcb(&self) -> [u8; 8] {

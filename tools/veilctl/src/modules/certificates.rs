@@ -3,22 +3,19 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use p384::elliptic_curve::sec1::ToSec1Point;
 use rsa::pkcs1::RsaPublicKeyRef;
 use sha2::{Digest, Sha256};
 use veil_module::trust::{self, Hash, KEYS_SETTING, Key, PublicKey, RSA_BITS};
-use veil_verifier::printable;
+use veil_verifier::{printable, read_certificates};
+use x509_cert::der::Encode;
 use x509_cert::der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION, SECP_384_R_1};
-use x509_cert::der::{Decode, DecodePem, Encode};
 use x509_cert::ext::pkix::SubjectKeyIdentifier;
 use x509_cert::spki::SubjectPublicKeyInfoOwned;
 
 use crate::files;
 use crate::project::Project;
-
-const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-const END: &str = "-----END CERTIFICATE-----";
 
 #[derive(Clone)]
 pub struct Certificate {
@@ -62,33 +59,20 @@ pub fn setting(certificates: &[Certificate]) -> String {
     format!("{KEYS_SETTING}={}", keys.join(","))
 }
 
-/// One in DER, or all in a PEM file, which may also hold a key as Linux's signing_key.pem does.
+/// All in a file of PEM or DER, which may also hold a key as Linux's signing_key.pem does.
 pub fn read(path: &Path) -> Result<Vec<Certificate>> {
-    let bytes = files::read(path)?;
-    let text = str::from_utf8(&bytes).unwrap_or_default();
-    let mut parsed = Vec::new();
-    for (start, _) in text.match_indices(BEGIN) {
-        let block = text[start..]
-            .split_inclusive(END)
-            .next()
-            .unwrap_or_default();
-        let lines: Vec<_> = block.lines().map(str::trim).collect();
-        parsed.push(x509_cert::Certificate::from_pem(lines.join("\n")));
-    }
-    if parsed.is_empty() {
+    let bytes = files::read_small(path)?;
+    let read = || {
+        let text = str::from_utf8(&bytes).unwrap_or_default();
         ensure!(
-            !text.contains("KEY-----"),
-            "{}: this is a key, and its certificate is needed",
-            path.display()
+            text.contains("CERTIFICATE-----") || !text.contains("KEY-----"),
+            "this is a key, and its certificate is needed"
         );
-        parsed.push(x509_cert::Certificate::from_der(&bytes));
-    }
-    let certificates = parsed.into_iter().map(|parsed| {
-        let parsed = parsed.map_err(|it| anyhow!("not an X.509 certificate in PEM or DER ({it})"));
-        Certificate::new(path, &parsed?)
-    });
-    let certificates: Result<_> = certificates.collect();
-    certificates.with_context(|| path.display().to_string())
+        let parsed = read_certificates(&bytes)?;
+        let certificates = parsed.iter().map(|it| Certificate::new(path, it));
+        certificates.collect::<Result<_>>()
+    };
+    read().with_context(|| path.display().to_string())
 }
 
 impl Certificate {

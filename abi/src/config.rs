@@ -7,6 +7,7 @@ use crate::layout;
 pub const MAGIC: [u8; 8] = *b"VEILCONF";
 pub const VERSION: u32 = 1;
 pub const MAX_READER_KEYS: usize = 8;
+pub const MAX_OVMF_RANGES: usize = 8;
 
 /// An uncompressed SEC1 point on P-384.
 pub type PublicKey = [u8; 97];
@@ -30,6 +31,24 @@ pub struct BootFile {
     pub sha384: [u8; 48],
 }
 
+/// What the loader must prepare for OVMF, by that file's own footer.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Ovmf {
+    /// Of its code, which ends at 4 GiB. Zero if the loader starts Linux itself.
+    pub size: u32,
+    /// The start and end of each range of RAM to validate. The places below lie in them.
+    pub memory: [[u32; 2]; MAX_OVMF_RANGES],
+    pub secrets: u32,
+    pub cpuid: u32,
+    pub calling_area: u32,
+    /// Zero if this OVMF takes the host's.
+    pub acpi_tables: u32,
+    /// Where `hash_table` goes; zero if this OVMF checks no hashes.
+    pub hashes: u32,
+    pub hash_table: [u8; 168],
+}
+
 #[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct BootConfig {
@@ -45,6 +64,7 @@ pub struct BootConfig {
     pub loader: Program,
     pub kernel: BootFile,
     pub initrd: BootFile,
+    pub ovmf: Ovmf,
     /// Padded with at least one NUL.
     pub command_line: [u8; 2048],
     pub owner_key: PublicKey,
@@ -52,7 +72,7 @@ pub struct BootConfig {
     /// Keys that may open the channel with fewer rights than the owner's.
     pub reader_keys: [PublicKey; MAX_READER_KEYS],
     /// The services' settings: UTF-8 lines of `key=value`, padded with NULs. Sizes are in bytes.
-    pub settings: [u8; 13302],
+    pub settings: [u8; 13046],
 }
 
 const _: () = assert!(size_of::<BootConfig>() as u64 == layout::CPUID_PAGE - layout::CONFIG);

@@ -47,6 +47,12 @@ pub const MONITOR_SHARED: Range<u64> = 0xff80_0000..0xff80_8000;
 pub const SERVICES_SHARED: Range<u64> = 0xff80_8000..0xff81_0000;
 pub const LOADER_SHARED: Range<u64> = 0xff81_0000..0xff85_2000;
 
+/// Room for OVMF's code, which ends at its end.
+pub const OVMF: Range<u64> = 0xffc0_0000..0x1_0000_0000;
+/// OVMF takes all of RAM for its own. So an image with it asks the host to back this range, and the
+/// firmware's RAM is there.
+pub const SPARE_RAM: Range<u64> = 0xf000_0000..0xfec0_0000;
+
 /// Where the launch VMSA is measured, as KVM has it.
 pub const LAUNCH_VMSA: u64 = 0xffff_ffff_f000;
 

@@ -1,5 +1,7 @@
 //! The image: what the host must put where before the VM starts.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use igvm::snp_defs::SevVmsa;
 use igvm::{
@@ -16,7 +18,7 @@ use veil_abi::layout::{self, PAGE_SIZE};
 use veil_abi::vmsa::{LINUX_FEATURES, TRUSTED_FEATURES, Vmsa};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::Program;
+use crate::{Ovmf, Program};
 
 /// The image describes one platform.
 const SNP_MASK: u32 = 1;
@@ -38,6 +40,8 @@ pub struct Image {
     /// Without these, Linux runs at VMPL0 as a plain SNP guest.
     pub trusted: Option<Trusted>,
     pub loader: Program,
+    /// With this, the loader starts OVMF, and that starts Linux.
+    pub ovmf: Option<Ovmf>,
     /// Its magic, version, features and program sizes are filled in here.
     pub config: Box<BootConfig>,
     pub policy: Policy,
@@ -75,12 +79,11 @@ impl Image {
     /// QEMU holds back a run of pages until the next page breaks it, and KVM measures the VMSA
     /// after everything else. With parameters first and the VMSA last, they keep the file's order.
     fn directives(&self) -> Vec<Directive> {
-        let mut directives = vec![Directive::RequiredMemory {
-            gpa: layout::FIRMWARE.start,
-            compatibility_mask: SNP_MASK,
-            number_of_bytes: (layout::FIRMWARE.end - layout::FIRMWARE.start) as u32,
-            vtl2_protectable: false,
-        }];
+        let mut directives = vec![required(layout::FIRMWARE)];
+        if let Some(ovmf) = &self.ovmf {
+            directives.push(required(layout::SPARE_RAM));
+            directives.push(required(ovmf.start()..layout::OVMF.end));
+        }
         directives.extend(parameter(0, layout::MEMORY_MAP_PAGE, Directive::MemoryMap));
         directives.extend(parameter(1, layout::CPU_COUNT_PAGE, Directive::VpCount));
 
@@ -102,8 +105,11 @@ impl Image {
             },
             zero_page(layout::CALLING_AREA_PAGE),
             zero_page(layout::CC_BLOB_PAGE),
-            self.launch_vmsa(),
         ]);
+        if let Some(ovmf) = &self.ovmf {
+            directives.extend(pages(ovmf.start(), ovmf.code()));
+        }
+        directives.push(self.launch_vmsa());
         directives
     }
 
@@ -115,6 +121,7 @@ impl Image {
             linux_features: LINUX_FEATURES,
             services: services.unwrap_or_else(FromZeros::new_zeroed),
             loader: self.loader.extent(),
+            ovmf: (self.ovmf.as_ref()).map_or_else(FromZeros::new_zeroed, Ovmf::config),
             ..(*self.config).clone()
         }
     }
@@ -132,6 +139,16 @@ impl Image {
             vp_index: 0,
             vmsa: Box::new(vmsa),
         }
+    }
+}
+
+/// Asks the host to back a range that is not RAM.
+fn required(range: Range<u64>) -> Directive {
+    Directive::RequiredMemory {
+        gpa: range.start,
+        compatibility_mask: SNP_MASK,
+        number_of_bytes: (range.end - range.start) as u32,
+        vtl2_protectable: false,
     }
 }
 

@@ -4,8 +4,10 @@
 
 mod digest;
 mod image;
+mod ovmf;
 mod program;
 
-pub use digest::{LaunchDigest, Measurement, check, measure};
+pub use digest::{LaunchDigest, Measurement, check, measure, policy};
 pub use image::{Image, Policy, Trusted};
+pub use ovmf::{Checks, Ovmf};
 pub use program::Program;

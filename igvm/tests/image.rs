@@ -5,7 +5,7 @@ use igvm_defs::{IgvmPageDataFlags, IgvmPageDataType};
 use veil_abi::config::{self, BootConfig};
 use veil_abi::layout::{self, LOADER, MONITOR, SERVICES};
 use veil_abi::vmsa::{LINUX_FEATURES, TRUSTED_FEATURES};
-use veil_igvm::{Image, Policy, Program, Trusted, measure};
+use veil_igvm::{Checks, Image, Ovmf, Policy, Program, Trusted, measure};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 const CODE: u64 = 5;
@@ -46,6 +46,7 @@ fn program(room: Range<u64>) -> Program {
 
 fn image() -> Image {
     Image {
+        ovmf: None,
         trusted: Some(Trusted {
             monitor: program(MONITOR),
             services: program(SERVICES),
@@ -253,5 +254,91 @@ fn a_wrong_file_is_refused_with_its_cause() {
         let mut damaged = good.clone();
         damaged[bit / 8] ^= 1 << (bit % 8);
         assert!(measure(&damaged).is_err(), "bit {bit} of the first header");
+    }
+}
+
+/// The start, size and kind of what an OVMF needs: secrets, CPUID, a calling area, and other RAM.
+const SECTIONS: [[u32; 3]; 4] = [
+    [0x80_d000, 0x1000, 2],
+    [0x80_e000, 0x1000, 3],
+    [0x80_f000, 0x1000, 4],
+    [0x81_0000, 0x4000, 1],
+];
+const HASHES: (&str, [u32; 2]) = ("7255371f-3a3b-4b04-927b-1da6efa8d454", [0x81_0c00, 0x400]);
+const ACPI: (&str, [u32; 2]) = ("6f1c0b5e-93d4-4a7b-8e52-c41d7a30f9b6", [0x81_2000, 0x2000]);
+
+/// 64 KiB of code that starts with its metadata, behind a variable store of one page.
+fn ovmf_file(sections: &[[u32; 3]], places: &[(&str, [u32; 2])]) -> Vec<u8> {
+    let guid = |text| uuid::Uuid::parse_str(text).unwrap().to_bytes_le();
+    let entry =
+        |name, data: &[u8]| [data, (data.len() as u16 + 18).as_bytes(), &guid(name)].concat();
+    let mut file = vec![0; 16];
+    file.extend(guid("fff12b8d-7696-4c8b-a985-2747075b4f50"));
+    file.extend(0x1000_u64.as_bytes());
+    file.resize(0x1000, 0);
+    file.extend(b"ASEV");
+    file.extend([0, 1, sections.len() as u32].as_bytes());
+    file.extend(sections.as_bytes());
+
+    let mut entries = entry("dc886566-984a-4798-a75e-5585a7bf67cc", &[0, 0, 1, 0]);
+    for (name, place) in places {
+        entries.extend(entry(name, place.as_bytes()));
+    }
+    let footer = entry("96b582de-1fb2-45f7-baea-a366c55a082d", &entries);
+    file.resize(0x1_1000 - 32 - footer.len(), 0);
+    file.extend(footer);
+    file.extend([0x90; 32]);
+    file
+}
+
+#[test]
+fn ovmfs_code_ends_at_4_gib_and_the_hashes_for_it_are_measured() {
+    let with_ovmf = |kernel: &[u8], initrd: &[u8], command_line| {
+        let mut ovmf = Ovmf::parse(&ovmf_file(&SECTIONS, &[HASHES, ACPI])).unwrap();
+        ovmf.expect(kernel, initrd, command_line);
+        let mut image = image();
+        image.ovmf = Some(ovmf);
+        image
+    };
+    let file = parsed(&with_ovmf(b"", b"", ""));
+    let pages = pages(&file, IgvmPageDataType::NORMAL);
+    let (first, bytes) = pages.iter().find(|it| it.0 >= layout::OVMF.start).unwrap();
+    assert_eq!((*first, &bytes[..4]), (0xffff_0000, &b"ASEV"[..]));
+
+    let images = [
+        with_ovmf(b"", b"", ""),
+        with_ovmf(b"a", b"", ""),
+        with_ovmf(b"", b"a", ""),
+        with_ovmf(b"", b"", "a"),
+    ];
+    let measured = images.map(|it| measure(&it.serialize().unwrap()).unwrap());
+    assert!(measured.iter().all(|it| it.order_suits_qemu));
+    let digests = std::collections::BTreeSet::from(measured.map(|it| it.digest.0));
+    assert_eq!(digests.len(), 4);
+}
+
+#[test]
+fn ovmfs_footer_tells_what_it_checks() {
+    let checks = |places: &[_]| Ovmf::parse(&ovmf_file(&SECTIONS, places)).unwrap().checks();
+    assert_eq!(checks(&[HASHES, ACPI]), Checks::Everything);
+    assert_eq!(checks(&[HASHES]), Checks::Hashes);
+    assert_eq!(checks(&[(HASHES.0, [0, 0]), ACPI]), Checks::Nothing);
+}
+
+#[test]
+fn an_ovmf_that_cannot_run_is_refused_with_the_cause() {
+    let with_last = |section| ovmf_file(&[&SECTIONS[..], &[section]].concat(), &[]);
+    let good = ovmf_file(&SECTIONS, &[]);
+    for (file, cause) in [
+        (Vec::new(), "not an OVMF file"),
+        (good[..0x1000].to_vec(), "not an OVMF file"),
+        (good[0x1001..].to_vec(), "not whole pages"),
+        (ovmf_file(&SECTIONS[..2], &[]), "no SVSM calling area"),
+        (with_last([0x81_3000, 0x1000, 1]), "not free pages"),
+        (with_last([0xff00_0000, 0x1000, 1]), "not free pages"),
+        (ovmf_file(&SECTIONS[..3], &[HASHES]), "names memory that"),
+    ] {
+        let message = Ovmf::parse(&file).err().unwrap().to_string();
+        assert!(message.contains(cause), "{message}");
     }
 }

@@ -11,6 +11,7 @@ use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{self, AccessSize, GAS};
 use acpi_tables::madt::{EnabledStatus, IoApic, ProcessorLocalApic};
 use acpi_tables::{Aml, facs::FACS, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
+use veil_abi::layout::SPARE_RAM;
 use veil_platform::ghcb::Ghcb;
 use veil_platform::host::Refused;
 use veil_platform::machine::DEVICE_HOLE;
@@ -47,6 +48,12 @@ pub fn write_tables(tables: &mut Tables, cpus: usize) -> u64 {
     xsdt.add_entry(push(&madt(cpus)));
     let xsdt = push(&xsdt);
     push(&Rsdp::new(OEM, xsdt))
+}
+
+/// The same tables one after another, for OVMF, which places them and fills in their pointers.
+pub fn unlinked_tables(cpus: usize) -> Vec<u8> {
+    let tables: [&dyn Aml; _] = [&fadt(0, 0).finalize(), &FACS::new(), &dsdt(), &madt(cpus)];
+    tables.into_iter().flat_map(bytes).collect()
 }
 
 fn bytes(aml: &dyn Aml) -> Vec<u8> {
@@ -117,7 +124,7 @@ fn dsdt() -> Sdt {
                         AddressSpaceCacheable::NotCacheable,
                         true,
                         DEVICE_HOLE.start as u32,
-                        IO_APIC - 1,
+                        SPARE_RAM.start as u32 - 1,
                         None,
                     ),
                 ]),

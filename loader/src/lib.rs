@@ -2,7 +2,7 @@
 //!
 //! It validates RAM, checks the kernel and initrd that the host offers against their measured
 //! hashes, and describes the machine with ACPI tables of its own, so that Linux runs no AML that
-//! the host wrote.
+//! the host wrote. In an image with OVMF, it leaves the first two jobs to that.
 
 #![no_std]
 
@@ -13,6 +13,7 @@ mod boot_params;
 mod fw_cfg;
 mod handover;
 mod kernel;
+mod ovmf;
 mod validate;
 
 use core::convert::Infallible;
@@ -37,6 +38,9 @@ pub fn main() -> Result<Infallible, Fatal> {
     let config = launch::config()?;
     let machine = launch::machine()?;
     let cpus = launch::linux_cpus(config, &machine)?;
+    if config.ovmf.size != 0 {
+        return ovmf::start(&config.ovmf, cpus);
+    }
     let (ram, mut low_ram) = validate::validate_ram(&machine)?;
 
     let initrd = take_top(&mut low_ram, config.initrd.size)?;

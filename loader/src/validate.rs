@@ -24,9 +24,7 @@ const MAX_ENTRIES: usize = (PAGE_SIZE as usize - ENTRIES) / size_of::<u64>();
 
 /// Gives the ranges of Linux's RAM, and the memory of the one that starts at 1 MiB. Call it once.
 pub fn validate_ram(machine: &Machine) -> Result<(Vec<Range<u64>>, &'static mut [u8]), Fatal> {
-    // SAFETY: every image has this page, and nothing writes it until Linux runs.
-    let secrets = unsafe { &*(LINUX_SECRETS_PAGE as *const Secrets) };
-    let firmware = secrets.svsm_base..secrets.svsm_base + secrets.svsm_size;
+    let firmware = firmware_ram();
     let ram: Vec<_> = machine.ram_without(&firmware).collect();
     let needed = ram.iter().cloned().chain([LEGACY_ROMS]);
     if firmware.is_empty() {
@@ -45,6 +43,42 @@ pub fn validate_ram(machine: &Machine) -> Result<(Vec<Range<u64>>, &'static mut 
     // SAFETY: the range was just validated, and this is the only reference to it.
     let memory = unsafe { Arena::new(low.clone()) }.take((low.end - low.start) as usize)?;
     Ok((ram, memory))
+}
+
+/// Empty if there is no monitor.
+fn firmware_ram() -> Range<u64> {
+    // SAFETY: every image has this page, and nothing writes it until Linux runs.
+    let secrets = unsafe { &*(LINUX_SECRETS_PAGE as *const Secrets) };
+    secrets.svsm_base..secrets.svsm_base + secrets.svsm_size
+}
+
+/// # Safety
+/// The ranges do not overlap, and none has been validated.
+pub unsafe fn validate_zeroed(ranges: impl Iterator<Item = Range<u64>>) -> Result<(), Fatal> {
+    if !firmware_ram().is_empty() {
+        return ask_monitor(&mut ranges.flat_map(Page::cover));
+    }
+    for range in ranges {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            rmp::validate_range(range.clone());
+            rmp::zero(range);
+        }
+    }
+    Ok(())
+}
+
+/// No call can be made from here after this one.
+pub fn move_calling_area(address: u64) -> Result<(), Fatal> {
+    match call_monitor(&calling_area(), svsm::REMAP_CALLING_AREA, address)? {
+        0 => Ok(()),
+        _ => Err(Fatal(Reason::Panic, "The monitor refused a calling area")),
+    }
+}
+
+fn calling_area() -> GuestMemory {
+    // SAFETY: the layout keeps this page for calls.
+    unsafe { GuestMemory::new(CALLING_AREA_PAGE..CALLING_AREA_PAGE + PAGE_SIZE, ()) }
 }
 
 fn ask_monitor(pages: &mut dyn Iterator<Item = Page>) -> Result<(), Fatal> {
@@ -66,8 +100,7 @@ fn validate_list(pages: &[Page]) -> Result<Option<usize>, Fatal> {
     if pages.is_empty() {
         return Ok(None);
     }
-    // SAFETY: the layout keeps this page for calls.
-    let area = unsafe { GuestMemory::new(CALLING_AREA_PAGE..CALLING_AREA_PAGE + PAGE_SIZE, ()) };
+    let area = calling_area();
     let header = ListHeader {
         count: pages.len() as u16,
         next: 0,

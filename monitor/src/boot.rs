@@ -16,7 +16,7 @@ use veil_platform::arena::{Arena, STACK_SIZE, address_of};
 use veil_platform::frames::{FrameTable, State};
 use veil_platform::guest::GuestFrames;
 use veil_platform::handoff::{HOST_MEMORY_PER_CPU, handoff};
-use veil_platform::machine::{LEGACY_ROMS, Machine};
+use veil_platform::machine::{LEGACY_ROMS, Machine, fit};
 use veil_platform::page::{Page, Size};
 use veil_platform::rmp::{self, Access};
 use veil_platform::secure_processor::SecureProcessor;
@@ -87,7 +87,11 @@ fn divide_ram(
     let own_size = table_size + cpus * (STACK_SIZE as u64 + 3 * PAGE_SIZE);
     let own_size = own_size.next_multiple_of(LARGE_PAGE_SIZE);
     let size = own_size + table_size + cpus * HOST_MEMORY_PER_CPU as u64;
-    let taken = machine.highest_fit(size.saturating_add(config.service_memory));
+    let size = size.saturating_add(config.service_memory);
+    let taken = match config.ovmf.size {
+        0 => machine.highest_fit(size),
+        _ => fit(&layout::SPARE_RAM, size),
+    };
     let taken = taken.ok_or(Fatal(
         Reason::TooLittleMemory,
         "No range of RAM holds the services",
@@ -175,15 +179,18 @@ fn open_image(services: Program) {
     }
 }
 
-/// What the launch validated for Linux: the loader, and then Linux's secrets, its first calling
-/// area and the loader's description of them. These frames are Linux's like any other, so the lock
-/// on execution covers the loader too.
-fn linux_launch_pages(config: &BootConfig) -> [Range<u64>; 2] {
+/// What the launch validated for Linux: the loader; Linux's secrets, its first calling area and
+/// the loader's description of them; and any OVMF. These frames are Linux's like any other, so the
+/// lock on execution covers the loader and OVMF too.
+fn linux_launch_pages(config: &BootConfig) -> impl Iterator<Item = Range<u64>> {
+    let ovmf_start = layout::OVMF.end - u64::from(config.ovmf.size);
     let loader_end = layout::LOADER.start + u64::from(config.loader.size);
-    [
+    let ranges = [
         layout::LOADER.start..loader_end.min(layout::LOADER.end),
         layout::LINUX_SECRETS_PAGE..layout::CC_BLOB_PAGE + PAGE_SIZE,
-    ]
+        ovmf_start.max(layout::OVMF.start)..layout::OVMF.end,
+    ];
+    ranges.into_iter().filter(|range| !range.is_empty())
 }
 
 /// Makes a VMSA that enters a level's program, and tells the host of it.

@@ -86,12 +86,15 @@ impl Machine {
 
     /// The highest run of whole large pages that holds `size` bytes.
     pub fn highest_fit(&self, size: u64) -> Option<Range<u64>> {
-        self.ram.iter().rev().find_map(|range| {
-            let end = range.end - range.end % LARGE_PAGE_SIZE;
-            let start = end.checked_sub(size.checked_next_multiple_of(LARGE_PAGE_SIZE)?)?;
-            (start >= range.start).then_some(start..end)
-        })
+        self.ram.iter().rev().find_map(|range| fit(range, size))
     }
+}
+
+/// The last run of whole large pages in `range` that holds `size` bytes.
+pub fn fit(range: &Range<u64>, size: u64) -> Option<Range<u64>> {
+    let end = range.end - range.end % LARGE_PAGE_SIZE;
+    let start = end.checked_sub(size.checked_next_multiple_of(LARGE_PAGE_SIZE)?)?;
+    (start >= range.start).then_some(start..end)
 }
 
 fn without(range: Range<u64>, hole: &Range<u64>) -> impl Iterator<Item = Range<u64>> {

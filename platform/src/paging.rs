@@ -6,12 +6,12 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use spin::Mutex;
-use veil_abi::layout::{C_BIT, FIRMWARE, PAGE_SIZE};
+use veil_abi::layout::{C_BIT, FIRMWARE, OVMF, PAGE_SIZE, SPARE_RAM};
 use veil_abi::stop::Reason;
 use x86_64::registers::control::{Cr3, Cr3Flags};
 use x86_64::structures::paging::{
     FrameAllocator, Mapper, OffsetPageTable, Page, PageSize, PageTable, PageTableFlags as Flags,
-    PhysFrame, Size1GiB, Size4KiB,
+    PhysFrame, Size1GiB, Size2MiB, Size4KiB,
 };
 use x86_64::{PhysAddr, VirtAddr};
 
@@ -117,6 +117,11 @@ pub unsafe fn init(shared: &Range<u64>, executable_ram: bool) {
         };
         // SAFETY: an identity mapping.
         unsafe { map::<Size4KiB>(address, physical, flags) };
+    }
+    let large = |range: Range<u64>| range.step_by(Size2MiB::SIZE as usize);
+    for address in large(SPARE_RAM).chain(large(OVMF)) {
+        // SAFETY: an identity mapping.
+        unsafe { map::<Size2MiB>(address, address | PRIVATE, DATA) };
     }
     let mut ram = DATA;
     ram.set(Flags::NO_EXECUTE, !executable_ram);

@@ -18,8 +18,7 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 pub fn source_package(project: &Project, suite: &str, package: &str) -> Result<PathBuf> {
     let key = Key::new().bytes(suite);
     cache::result(project, &format!("source-{package}"), &key, |out| {
-        let line = format!("deb-src [signed-by={KEYRING}] {} {suite} main", mirror()?);
-        let apt = Apt::new(project, Some(&line))?;
+        let apt = Apt::of_suite(project, "deb-src", suite)?;
         let mut get = apt.command("apt-get");
         get.args(["source", "--download-only", "--only-source", package]);
         let title = format!("Downloading the source of {package} from {suite}");
@@ -64,6 +63,12 @@ impl Apt {
         Ok(apt)
     }
 
+    /// Follows one suite of the machine's mirror. `kind` is `deb` or `deb-src`.
+    pub fn of_suite(project: &Project, kind: &str, suite: &str) -> Result<Self> {
+        let line = format!("{kind} [signed-by={KEYRING}] {} {suite} main", mirror()?);
+        Self::new(project, Some(&line))
+    }
+
     /// Downloads exactly these binary packages into `out`.
     pub fn download(&self, packages: &[&str], out: &Path) -> Result<()> {
         let mut get = self.command("apt-get");
@@ -105,7 +110,7 @@ impl Apt {
 }
 
 /// The address from which this machine gets its own Debian release.
-fn mirror() -> Result<String> {
+pub fn mirror() -> Result<String> {
     let mut get = Command::new("apt-get");
     get.args(["indextargets", "--no-release-info"]);
     let targets = get.arg("--format=$(RELEASE) $(REPO_URI)").read()?;

@@ -47,12 +47,18 @@ fn missing<'a>(wanted: &[&'a str], listing: &str) -> Vec<&'a str> {
     absent.collect()
 }
 
-fn apt_get() -> Result<Command> {
+/// Runs its arguments as root.
+pub fn as_root() -> Result<Command> {
     let is_root = fs::metadata("/proc/self")?.uid() == 0;
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     if !is_root {
         command.arg("env");
     }
+    Ok(command)
+}
+
+fn apt_get() -> Result<Command> {
+    let mut command = as_root()?;
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
     // Our own standard input and output belong to the guest's command.
     command.stdin(Stdio::null()).stdout(io::stderr());

@@ -75,8 +75,11 @@ impl ServiceHost {
         };
         let access = self.config.setting("guest.host_access");
         line("host", "id", &SERVICE_HOST);
+        line("host", "state", &"on");
         line("host", "version", &env!("CARGO_PKG_VERSION"));
         line("host", "access", &access.unwrap_or("unknown"));
+        let boot = self.config.setting("guest.boot");
+        line("host", "boot", &boot.unwrap_or("direct"));
         line("host", "cpus", &self.cpus);
         line("host", "linux_cpus", &self.linux_cpus);
         line("host", "memory", &format_args!("{:#x?}", self.memory));

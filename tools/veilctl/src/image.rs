@@ -7,13 +7,13 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha384};
 use veil_abi::config::{self, BootConfig, PublicKey};
 use veil_abi::layout;
-use veil_igvm::{Image, LaunchDigest, Policy, Program, Trusted};
+use veil_igvm::{Image, LaunchDigest, Ovmf, Policy, Program, Trusted};
 use zerocopy::FromZeros;
 
 use crate::linux::{BootFile, Linux};
 use crate::modules::certificates;
 use crate::project::{Project, installed};
-use crate::{files, keys};
+use crate::{files, keys, ovmf};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Monitor {
@@ -51,10 +51,12 @@ pub fn build(project: &Project, linux: &Linux, monitor: Monitor) -> Result<Built
             })
         }
     };
+    let ovmf = inputs.ovmf(project, linux)?;
     let image = Image {
         trusted,
         loader: inputs.program("loader", &firmware("loader")?, layout::LOADER)?,
-        config: boot_config(project, linux, monitor, &mut inputs)?,
+        config: boot_config(project, linux, monitor, ovmf.as_ref(), &mut inputs)?,
+        ovmf,
         policy: Policy {
             debug: project.config.policy.debug,
         },
@@ -69,6 +71,7 @@ fn boot_config(
     project: &Project,
     linux: &Linux,
     monitor: Monitor,
+    ovmf: Option<&Ovmf>,
     inputs: &mut Inputs,
 ) -> Result<Box<BootConfig>> {
     let config = &project.config;
@@ -92,6 +95,7 @@ fn boot_config(
     boot.reader_key_count = config.keys.readers.0.len() as u8;
 
     let mut settings = config.settings();
+    settings.extend(ovmf.map(|it| ovmf::setting(it).into()));
     inputs.0.push(format!("settings: {}", settings.join(" ")));
     for certificate in &linux.certificates {
         inputs.0.push(format!("kci.certificates: {certificate}"));
@@ -141,6 +145,16 @@ impl Inputs {
         let bytes = files::read(path).context(name.to_owned())?;
         self.note(name, path, &bytes);
         Program::load(&bytes, room).with_context(|| format!("{name}: {}", path.display()))
+    }
+
+    fn ovmf(&mut self, project: &Project, linux: &Linux) -> Result<Option<Ovmf>> {
+        let Some(path) = ovmf::path(project)? else {
+            return Ok(None);
+        };
+        let bytes = files::read(&path).context("guest.ovmf")?;
+        self.note("OVMF", &path, &bytes);
+        let ovmf = ovmf::prepare(&bytes, &project.config, linux).map(Some);
+        ovmf.with_context(|| format!("guest.ovmf: {}", path.display()))
     }
 
     fn boot_file(&mut self, name: &str, file: &BootFile) -> config::BootFile {

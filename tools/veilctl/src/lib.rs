@@ -11,6 +11,7 @@ pub mod keys;
 mod linux;
 mod module_certificate;
 mod modules;
+mod ovmf;
 mod project;
 mod status;
 mod target;

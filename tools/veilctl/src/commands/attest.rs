@@ -5,6 +5,7 @@ use veil_verifier::{Attested, Target};
 
 use super::{print, say};
 use crate::modules::loaded::{self, Loaded};
+use crate::ovmf;
 use crate::project::ProjectOptions;
 use crate::status::Status;
 use crate::target::{Patience, TargetOptions, Vm};
@@ -46,7 +47,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         say(format_args!("warning: {warning}"));
     }
     ensure!(
-        has_kci || !vm.expects_kci(),
+        has_kci || !vm.expects_kci(attested),
         "kci.enabled is on, but the VM's service host has no kci service"
     );
     ensure!(
@@ -72,6 +73,10 @@ fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
             "this is the emulator, which protects nothing from its host",
         ),
         (
+            !attested.is_emulated() && attested.revocation_list().is_none(),
+            "no revocation list was checked; use --key-service amd, or --crl FILE",
+        ),
+        (
             attested.report().allows_debug(),
             "the debug policy lets the host read and change all memory",
         ),
@@ -83,6 +88,7 @@ fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
     warnings
         .into_iter()
         .filter_map(|(applies, text)| applies.then_some(text))
+        .chain(ovmf::warnings(status.get("host", "boot")).iter().copied())
         .collect()
 }
 
@@ -104,7 +110,10 @@ fn print_text(attested: &Attested, role: &str, status: &Status, modules: &[Loade
         ("epoch", hex::encode(attested.epoch())),
         ("role", role.into()),
     ];
-    for (name, value) in facts {
+    let revocation = attested.revocation_list().map(|list| list.date());
+    let revocation = revocation.map(|date| ("revoked", format!("no, by the list of {date}")));
+    let provider = endorsement.provider().map(|name| ("provider", name));
+    for (name, value) in facts.into_iter().chain(provider).chain(revocation) {
         print(format_args!("{name:<9} {value}"))?;
     }
     for (service, values) in &status.0 {
@@ -144,6 +153,8 @@ fn print_json(
         "root": endorsement.root.name(),
         "emulated": attested.is_emulated(),
         "signing_key": endorsement.signing_key.to_string(),
+        "provider": endorsement.provider(),
+        "revocation_list": attested.revocation_list().map(|list| list.date()),
         "chip_id": hex::encode(report.chip_id()),
         "tcb": endorsement.tcb,
         "report_version": report.version(),

@@ -80,6 +80,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
             "image": output.to_string_lossy(),
             "kernel": linux.kernel.source.to_string_lossy(),
             "initrd": initrd.to_string_lossy(),
+            "command_line": project.config.command_line(),
             "inputs": built.inputs,
         }));
     }

@@ -11,12 +11,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use serde::Deserialize;
 use veil_abi::kci::KCI_MEMORY;
-use veil_verifier::{Tcb, printable};
+use veil_igvm::LaunchDigest;
+use veil_verifier::{KeyService, Tcb, printable};
 
 pub use self::kci::Kci;
 pub use self::log::{Log, Mode};
 pub use self::overrides::Override;
-use self::values::{CommandLine, Readers, Settings, Size, Version};
+pub use self::values::OvmfChoice;
+use self::values::{CommandLine, Parsed, Readers, Settings, Size, Version};
 use crate::files;
 use crate::project::OWNER_PUBLIC_KEY_FILE;
 
@@ -49,6 +51,7 @@ pub struct Guest {
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
     pub command_line: CommandLine,
+    pub ovmf: OvmfChoice,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -72,6 +75,9 @@ impl Default for Keys {
 pub struct Policy {
     pub debug: bool,
     pub min_tcb: Tcb,
+    pub digests: Vec<Parsed<LaunchDigest>>,
+    pub key_service: Option<Parsed<KeyService>>,
+    pub crls: Vec<PathBuf>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -137,6 +143,17 @@ impl Config {
         (self.log.enabled && self.log.mode == Mode::Polled).into()
     }
 
+    /// Its init may or may not start the agent.
+    pub fn has_root_disk(&self) -> bool {
+        let mut words = self.guest.command_line.0.split(' ');
+        words.any(|word| word.starts_with("root="))
+    }
+
+    /// What the host must give OVMF, if the image has that.
+    pub fn uefi_command_line(&self) -> Option<String> {
+        (self.guest.ovmf != OvmfChoice::None).then(|| self.command_line())
+    }
+
     pub fn command_line(&self) -> String {
         // Each character on the serial console costs the guest several exits.
         let mut words = vec!["console=ttyS0", "panic=-1", "quiet"];
@@ -144,6 +161,10 @@ impl Config {
         words.extend(["no_timer_check", "tsc=reliable"]);
         if self.log.enabled {
             words.extend(["audit=1", "audit_backlog_limit=8192"]);
+        }
+        if self.guest.ovmf != OvmfChoice::None {
+            // UEFI's runtime services run in ring 0, where the lock on code would stop them.
+            words.push("efi=noruntime");
         }
         // The kernel leaves to init whatever follows a `--` among the owner's words.
         words.push(match self.kci.enabled {

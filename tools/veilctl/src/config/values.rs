@@ -1,7 +1,9 @@
 //! Values that check themselves as they are read, so that an error has their place in the file.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -84,6 +86,42 @@ impl TryFrom<String> for CommandLine {
             Err("the command line has a quote that is never closed")
         } else {
             Ok(Self(line))
+        }
+    }
+}
+
+/// Text that is read as on the command line.
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String", bound = "T: FromStr<Err: Display>")]
+pub struct Parsed<T>(pub T);
+
+impl<T: FromStr> TryFrom<String> for Parsed<T> {
+    type Error = T::Err;
+
+    fn try_from(text: String) -> Result<Self, T::Err> {
+        text.parse().map(Self)
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum OvmfChoice {
+    /// The loader starts Linux itself.
+    #[default]
+    None,
+    Veils,
+    File(PathBuf),
+}
+
+impl TryFrom<Value> for OvmfChoice {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, &'static str> {
+        match value {
+            Value::Boolean(false) => Ok(Self::None),
+            Value::Boolean(true) => Ok(Self::Veils),
+            Value::String(path) if !path.is_empty() => Ok(Self::File(path.into())),
+            _ => Err("expected true, false or the path of an OVMF file"),
         }
     }
 }

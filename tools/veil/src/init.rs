@@ -1,4 +1,5 @@
-//! The guest's first process, once /init has mounted its file systems.
+//! The guest's first process, once /init has mounted its file systems. With a root disk, systemd is
+//! the first process, and only the agent is left to do.
 //!
 //! Children are started and reaped on one thread, so that no status is taken from under another.
 
@@ -15,7 +16,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process_group, wait};
+use rustix::process::{
+    Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, kill_process_group, wait,
+};
 use rustix::system::{RebootCommand, reboot};
 use signal_hook::consts::{SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
@@ -26,6 +29,8 @@ use crate::complain;
 
 /// The measured `guest.run`.
 const RUN_SCRIPT: &str = "/etc/veil/run";
+/// As /etc/veil/switch-root names it.
+const AGENT_UNIT: &str = "veil-agent.service";
 /// How long a command may take over a signal from the host.
 const SIGNAL_GRACE: Duration = Duration::from_secs(2);
 /// A process that is stuck in the kernel must not keep the disks from being flushed.
@@ -53,19 +58,14 @@ pub fn run(with_agent: bool) -> Result<()> {
         "`veil init` runs only as the first process"
     );
     let (sender, events) = mpsc::channel();
-    let mut signals = Signals::new([SIGCHLD])?;
+    let signals = Signals::new([SIGCHLD])?;
     let shutdown_asked = Arc::new(AtomicBool::new(false));
     // BusyBox's reboot, halt and poweroff send these.
     for signal in [SIGTERM, SIGUSR1, SIGUSR2] {
         signal_hook::flag::register(signal, shutdown_asked.clone())?;
         signals.add_signal(signal)?;
     }
-    let signalled = sender.clone();
-    thread::spawn(move || {
-        signals
-            .forever()
-            .all(|it| signalled.send(Event::Signal(it)).is_ok())
-    });
+    forward(signals, sender.clone());
     if with_agent {
         let sender = sender.clone();
         thread::spawn(move || {
@@ -86,6 +86,41 @@ pub fn run(with_agent: bool) -> Result<()> {
         shutdown_asked,
     };
     events.iter().try_for_each(|event| init.handle(event))
+}
+
+pub fn run_as_service() -> Result<()> {
+    ensure!(
+        fellows().is_some(),
+        "`veil agent` runs only as {AGENT_UNIT}"
+    );
+    let (sender, events) = mpsc::channel();
+    forward(Signals::new([SIGCHLD])?, sender.clone());
+    let mut init = Init {
+        events: sender.clone(),
+        run_script: None,
+        session: None,
+        shutdown_asked: Arc::default(),
+    };
+    thread::spawn(move || agent::listen(&sender).map_err(|it| complain(&it)));
+    events.iter().try_for_each(|event| init.handle(event))
+}
+
+fn forward(mut signals: Signals, events: Sender<Event>) {
+    thread::spawn(move || {
+        let mut signals = signals.forever();
+        signals.all(|it| events.send(Event::Signal(it)).is_ok())
+    });
+}
+
+/// The other processes of the agent's unit, if this one is in it.
+fn fellows() -> Option<Vec<Pid>> {
+    let path = format!("/sys/fs/cgroup/system.slice/{AGENT_UNIT}/cgroup.procs");
+    let list = fs::read_to_string(path).ok()?;
+    let all = list
+        .lines()
+        .filter_map(|it| Pid::from_raw(it.parse().ok()?));
+    let (own, others): (Vec<_>, _) = all.partition(|&it| it == getpid());
+    (!own.is_empty()).then_some(others)
 }
 
 /// Returns once the relay listens, so that the owner's channel is up before any command runs.
@@ -187,6 +222,9 @@ fn shut_down(how: RebootCommand) -> Result<Infallible> {
 
 /// Kills every other process, and leaves the disks clean.
 fn wind_down() {
+    if !getpid().is_init() {
+        return wind_down_service();
+    }
     // The group of process 1 is how kill(2) says "everyone else".
     let _ = kill_process_group(Pid::INIT, Signal::KILL);
     let started = Instant::now();
@@ -206,4 +244,20 @@ fn wind_down() {
         let _ = umount.args(["-a", "-r"]).stderr(Stdio::null()).status();
     }
     rustix::fs::sync();
+}
+
+/// The disk stays mounted under systemd's services, but a frozen file system is a clean one.
+fn wind_down_service() {
+    let started = Instant::now();
+    while let Some(others) = fellows().filter(|it| !it.is_empty())
+        && started.elapsed() < KILL_GRACE
+    {
+        for other in others {
+            let _ = kill_process(other, Signal::KILL);
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    rustix::fs::sync();
+    let mut freeze = Command::new("fsfreeze");
+    let _ = freeze.args(["-f", "/"]).stderr(Stdio::null()).status();
 }

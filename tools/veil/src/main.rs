@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use veil_abi::call::{MAX_PAYLOAD, SERVICE_HOST};
+use veil_abi::call::MAX_PAYLOAD;
 
 use crate::device::Device;
 use crate::status::Status;
@@ -43,6 +43,9 @@ enum Command {
         #[arg(long)]
         agent: bool,
     },
+    /// Run the command that the host sends, as a service of systemd
+    #[command(hide = true)]
+    Agent,
 }
 
 fn main() -> ExitCode {
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Call { service, call } => make_call(&service, call),
         Command::Relay => relay::run(),
         Command::Init { agent } => init::run(agent),
+        Command::Agent => init::run_as_service(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -87,7 +91,6 @@ fn make_call(service: &str, call: u32) -> Result<()> {
     let device = Device::open()?;
     let id = match parse_number(service) {
         Ok(id) => id,
-        Err(_) if service == "host" => SERVICE_HOST,
         Err(_) => Status::fetch(&device)?.service_id(service)?,
     };
     let mut request = Vec::new();

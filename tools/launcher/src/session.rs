@@ -19,7 +19,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// Sends the request, which waits in the port until an agent opens it.
+    /// Sends the request once an agent has greeted. Sooner, UEFI's driver could take it from the port.
     pub fn offer(
         port: UnixStream,
         options: &RunOptions,
@@ -28,12 +28,12 @@ impl Session {
         let link = Link::new(port.try_clone()?);
         let terminal = terminal::describe();
         let wants_terminal = terminal.is_some();
-        link.send(Control::Start(Request {
+        let mut request = Some(Request {
             command: options.command.clone(),
             share: options.share.is_some(),
             host_root: options.host_root,
             terminal,
-        }));
+        });
 
         let writers = [
             link.receive_stream(Stream::Stdout, stdout().as_fd().try_clone_to_owned()?),
@@ -53,7 +53,12 @@ impl Session {
             let mut port = BufReader::new(port);
             loop {
                 match receiver.receive(&mut port) {
-                    Ok(control) => sender.send(Event::Agent(control))?,
+                    Ok(control) => {
+                        if let Some(request) = request.take() {
+                            receiver.send(Control::Start(request));
+                        }
+                        sender.send(Event::Agent(control))?;
+                    }
                     Err(error) => return sender.send(Event::AgentLost(error)),
                 }
             }

@@ -1,6 +1,5 @@
 //! From a report to a pinned root: the root signs an issuer, which signs the report's key.
 
-use std::cmp::Reverse;
 use std::time::SystemTime;
 
 use p384::ecdsa::VerifyingKey;
@@ -88,8 +87,9 @@ impl Endorsement {
         if keys.is_empty() {
             return Err(Error::NoCertificate(report.signing_key()));
         }
-        // One key may have several certificates, of which only the newest has not expired.
-        keys.sort_by_key(|(leaf, _)| Reverse(expiry(leaf).to_system_time()));
+        // One key may have several certificates. The first that has not expired is preferred.
+        let now = SystemTime::now();
+        keys.sort_by_key(|(leaf, _)| now > expiry(leaf).to_system_time());
         let mut failure = None;
         for (leaf, _) in keys.iter().filter(|(_, key)| report.is_signed_by(key)) {
             match Self::of_leaf(report, leaf, certificates, test_roots) {

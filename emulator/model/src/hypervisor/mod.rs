@@ -15,6 +15,8 @@ mod page_protocol;
 mod scheduler;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod vectors;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -29,7 +31,7 @@ use crate::secure_processor::{Chip, SecureProcessor};
 use crate::stats::Stats;
 use crate::{BackingPage, Clock, Config, Host, PAGE_SIZE, lock};
 use frames::Frames;
-use scheduler::{Activity, Replica, Scheduler};
+use scheduler::{Activity, Outcome, Replica, Scheduler};
 
 /// SNP, AP creation, the APIC ID list and VMPLs.
 const FEATURES: u64 = 1 << 0 | 1 << 1 | 1 << 4 | 1 << 5;
@@ -59,7 +61,6 @@ pub struct Hypervisor {
     clock: OnceLock<Clock>,
     vcpus: usize,
     features: u64,
-    hold: bool,
 }
 
 impl Hypervisor {
@@ -77,12 +78,11 @@ impl Hypervisor {
             chip: config.chip,
             events: Events::new(config.events),
             stats: Stats::default(),
-            scheduler: Mutex::new(Scheduler::new(config.vcpus)),
+            scheduler: Mutex::new(Scheduler::new(config.vcpus, config.hold)),
             ap_jump_table: AtomicU64::new(0),
             clock: OnceLock::new(),
             vcpus: config.vcpus,
             features: FEATURES & !config.withheld_features,
-            hold: config.hold,
         }
     }
 
@@ -102,10 +102,7 @@ impl Hypervisor {
 
     pub(crate) fn boot(&self, vmsa: BackingPage, features: u64) {
         let restricted = features & RESTRICTED_INJECTION != 0;
-        let mut scheduler = self.scheduler();
-        scheduler.install(0, 0, Some(Replica { vmsa, restricted }));
-        scheduler.current(0).ghcb_msr = msr_protocol::INFORMATION;
-        scheduler.force(0, 0);
+        self.scheduler().boot(Replica { vmsa, restricted });
     }
 
     /// The GHCB MSR, which each replica has for itself.
@@ -137,15 +134,9 @@ impl Hypervisor {
         self.scheduler().deliver(vcpu, pending, enabled)
     }
 
-    /// A monitor parks a VMSA by making it unfit to run while it is out of the guest. But to ask
-    /// for such a VMSA is a mistake that nothing would ever put right.
     pub(crate) fn handle_failed_entry(&self, vcpu: usize, choice: Choice, cause: &'static str) {
-        let all_are_off = {
-            let mut scheduler = self.scheduler();
-            scheduler.set_activity(vcpu, Activity::Off);
-            scheduler.all_are_off()
-        };
-        if choice.resumed && !all_are_off {
+        let parked = self.scheduler().park_unfit(vcpu, choice.resumed);
+        if parked {
             self.events
                 .notice(self.origin(vcpu), &Notice::Parked { cause });
         } else {
@@ -158,7 +149,9 @@ impl Hypervisor {
             Exit::Vmgexit => {
                 self.stats.vmgexit.count();
                 match self.ghcb_msr(vcpu) {
-                    address if address.is_multiple_of(PAGE_SIZE) => self.serve_ghcb(vcpu, address),
+                    address @ 1.. if address.is_multiple_of(PAGE_SIZE) => {
+                        self.serve_ghcb(vcpu, address)
+                    }
                     request => self.serve_msr_request(vcpu, request),
                 }
             }
@@ -236,36 +229,23 @@ impl Hypervisor {
     fn stop_level(&self, origin: Origin, stop: Stop) {
         let mut scheduler = self.scheduler();
         let on_request = matches!(stop, Stop::Terminated { .. });
-        let holding = self.hold && scheduler.survives(origin.level, on_request);
-        let first = if holding {
-            scheduler.hold()
-        } else {
-            scheduler.stop()
-        };
-        if !first {
+        let outcome = scheduler.end(origin.level, on_request);
+        if outcome == Outcome::Repeated {
             return;
         }
         // Under the lock, so that the report comes before anything that the guest does next.
         self.events.stop(origin, &stop);
         drop(scheduler);
-        match holding {
-            true => self.begin_hold(stop.name()),
-            false => self.host.stop(stop.exit_status()),
+        match outcome {
+            Outcome::Held => self.begin_hold(stop.name()),
+            _ => self.host.stop(stop.exit_status()),
         }
     }
 
     /// Parks Linux at the owner's request.
     pub fn rescue(&self) -> Result<(), &'static str> {
-        if !self.hold {
-            return Err("a rescue needs hold=on");
-        }
-        let mut scheduler = self.scheduler();
-        if !scheduler.has_services() {
-            return Err("the guest has no VMPL1 on vCPU 0");
-        }
-        let first = scheduler.hold();
-        drop(scheduler);
-        if first {
+        let outcome = self.scheduler().rescue()?;
+        if outcome == Outcome::Held {
             self.begin_hold("rescue");
         }
         Ok(())

@@ -51,10 +51,8 @@ impl Hypervisor {
                 let (set, code) = ((request >> 12 & 0xf) as u8, (request >> 16) as u8);
                 return Err(Stop::Terminated { set, code });
             }
-            _ => {
-                let cause = "the GHCB MSR holds an unknown request";
-                return Err(Stop::Failed { cause });
-            }
+            // VMGEXIT works in ring 3 too, where it finds whatever reply the MSR last held.
+            _ => return Ok(()),
         };
         self.set_ghcb_msr(vcpu, data | ((request & CODE) + 1));
         Ok(())

@@ -8,7 +8,7 @@ use super::scheduler::{Activity, Replica};
 use crate::events::Stop;
 use crate::processor::exit_code::*;
 use crate::processor::vmsa::{RESTRICTED_INJECTION, features_are_supported};
-use crate::{LEVELS, PAGE_SIZE, PAGES_PER_LARGE_PAGE, field, put};
+use crate::{PAGE_SIZE, PAGES_PER_LARGE_PAGE, field, put};
 
 pub const MMIO_READ: u64 = 0x8000_0001;
 pub const MMIO_WRITE: u64 = 0x8000_0002;
@@ -37,7 +37,7 @@ const STATE_REFUSED: u64 = 0x100 << 32;
 const NO_SUCH_HYPERCALL: i64 = -1000;
 
 /// Whether Linux gains nothing by making this request in the name of a higher level.
-fn is_harmless(code: u64, info1: u64) -> bool {
+pub(super) fn is_harmless(code: u64, info1: u64) -> bool {
     let is_serial_port = matches!((info1 >> 16) as u16, 0x2f8..=0x2ff | 0x3f8..=0x3ff);
     matches!(code, GUEST_REQUEST | EXTENDED_GUEST_REQUEST) || (code == PORT_IO && is_serial_port)
 }
@@ -134,16 +134,13 @@ impl Hypervisor {
         features: u64,
     ) -> Result<(), &'static str> {
         let (target, level, action) = ((info >> 32) as usize, (info >> 16) as u16, info as u16);
-        if target >= self.vcpus || usize::from(level) >= LEVELS {
-            return Err("AP creation names no vCPU or level");
-        }
         let replica = match action {
             AP_REGISTER | AP_START => Some(self.replica(vmsa, features)?),
             AP_DESTROY => None,
             _ => return Err("AP creation has an unknown action"),
         };
         let mut scheduler = self.scheduler();
-        scheduler.set_replica(caller, target, level as u8, replica)?;
+        scheduler.set_replica(caller, target, level, replica)?;
         if action == AP_START {
             scheduler.start(caller, target, level as u8);
         }

@@ -1,5 +1,8 @@
 //! Which replica of each vCPU runs, and where interrupts go. No hardware is touched here.
+//!
+//! KVM's vmpl_rules.c, in kvm-patches/, has the same rules. The same vectors test both.
 
+use super::msr_protocol::INFORMATION;
 use crate::processor::vmsa::HV_VECTOR;
 use crate::{BackingPage, LEVELS};
 
@@ -57,11 +60,30 @@ pub struct Choice {
     pub inject: Option<u8>,
 }
 
-#[derive(Clone, Copy, Default)]
+/// What becomes of the VM when a level ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// An earlier end has had the same effect.
+    Repeated,
+    Held,
+    Stopped,
+}
+
+#[derive(Clone, Copy)]
 pub struct Level {
     replica: Option<Replica>,
     pub ghcb_msr: u64,
     pub registered_ghcb: Option<u64>,
+}
+
+impl Default for Level {
+    fn default() -> Self {
+        Self {
+            replica: None,
+            ghcb_msr: INFORMATION,
+            registered_ghcb: None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -85,6 +107,7 @@ pub struct Scheduler {
     vcpus: Vec<Vcpu>,
     /// The level that owns the APICs: the least privileged one that accepts any vector.
     os_level: Option<u8>,
+    may_hold: bool,
     linux_has_run: bool,
     services_stopped_linux: bool,
     held: bool,
@@ -92,11 +115,17 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(vcpus: usize) -> Self {
+    pub fn new(vcpus: usize, may_hold: bool) -> Self {
         Self {
+            may_hold,
             vcpus: (0..vcpus).map(|_| Vcpu::default()).collect(),
             ..Self::default()
         }
+    }
+
+    pub fn boot(&mut self, launch: Replica) {
+        self.install(0, 0, Some(launch));
+        self.force(0, 0);
     }
 
     pub fn level(&self, vcpu: usize) -> u8 {
@@ -122,9 +151,13 @@ impl Scheduler {
         &mut self,
         caller: usize,
         target: usize,
-        level: u8,
+        level: u16,
         replica: Option<Replica>,
     ) -> Result<(), &'static str> {
+        if target >= self.vcpus.len() || usize::from(level) >= LEVELS {
+            return Err("AP creation names no vCPU or level");
+        }
+        let level = level as u8;
         let caller_level = self.level(caller);
         if caller_level != 0 && level != LINUX_LEVEL {
             return Err("only VMPL0 creates or destroys replicas of VMPL0 to VMPL2");
@@ -143,7 +176,7 @@ impl Scheduler {
         Ok(())
     }
 
-    pub fn install(&mut self, vcpu: usize, level: u8, replica: Option<Replica>) {
+    fn install(&mut self, vcpu: usize, level: u8, replica: Option<Replica>) {
         self.vcpus[vcpu].levels[usize::from(level)].replica = replica;
         if replica.is_some_and(|replica| !replica.restricted) {
             self.os_level = self.os_level.max(Some(level));
@@ -202,13 +235,37 @@ impl Scheduler {
         self.held && level >= ENCLAVE_LEVEL
     }
 
-    /// Whether the VM can go on now that `level` has stopped. The services' first request to
-    /// terminate is taken as one to stop Linux, even if Linux has just stopped by itself.
-    pub fn survives(&mut self, level: u8, on_request: bool) -> bool {
+    /// `level` has stopped. The services' first request to terminate is taken as one to stop
+    /// Linux, even if Linux has just stopped by itself.
+    pub fn end(&mut self, level: u8, on_request: bool) -> Outcome {
         let stops_linux = level == SERVICE_LEVEL
             && on_request
             && !std::mem::replace(&mut self.services_stopped_linux, true);
-        (level >= ENCLAVE_LEVEL || stops_linux) && self.has_services()
+        if (level >= ENCLAVE_LEVEL || stops_linux) && self.may_hold && self.has_services() {
+            return self.hold();
+        }
+        match std::mem::replace(&mut self.stopped, true) {
+            true => Outcome::Repeated,
+            false => Outcome::Stopped,
+        }
+    }
+
+    /// Holds the VM at the owner's request.
+    pub fn rescue(&mut self) -> Result<Outcome, &'static str> {
+        if !self.may_hold {
+            return Err("a rescue needs hold=on");
+        }
+        if !self.has_services() {
+            return Err("the guest has no VMPL1 on vCPU 0");
+        }
+        Ok(self.hold())
+    }
+
+    /// A monitor parks a VMSA by making it unfit to run while it is out of the guest. But to ask
+    /// for such a VMSA is a mistake that nothing would ever put right: then this gives false.
+    pub fn park_unfit(&mut self, vcpu: usize, resumed: bool) -> bool {
+        self.set_activity(vcpu, Activity::Off);
+        resumed && !self.all_are_off()
     }
 
     /// Whether Linux, which can write to every shared page, may have written this level's request.
@@ -216,7 +273,7 @@ impl Scheduler {
         self.linux_has_run && self.level(vcpu) < ENCLAVE_LEVEL
     }
 
-    pub fn has_services(&self) -> bool {
+    fn has_services(&self) -> bool {
         self.has_replica(0, SERVICE_LEVEL)
     }
 
@@ -224,14 +281,12 @@ impl Scheduler {
         self.os_level
     }
 
-    /// Parks VMPL2 and VMPL3 for good. False if that has been done.
-    pub fn hold(&mut self) -> bool {
-        !std::mem::replace(&mut self.held, true)
-    }
-
-    /// Runs nothing from now on. False if that has been done.
-    pub fn stop(&mut self) -> bool {
-        !std::mem::replace(&mut self.stopped, true)
+    /// Parks VMPL2 and VMPL3 for good.
+    fn hold(&mut self) -> Outcome {
+        match std::mem::replace(&mut self.held, true) {
+            true => Outcome::Repeated,
+            false => Outcome::Held,
+        }
     }
 
     pub fn all_are_off(&self) -> bool {
@@ -243,7 +298,8 @@ impl Scheduler {
     pub fn tick(&mut self) -> Vec<usize> {
         let mut woken = Vec::new();
         for (index, vcpu) in self.vcpus.iter_mut().enumerate() {
-            if vcpu.level < ENCLAVE_LEVEL && matches!(vcpu.activity, Activity::Halted { .. }) {
+            let halted = matches!(vcpu.activity, Activity::Halted { .. });
+            if self.held && halted && vcpu.level < ENCLAVE_LEVEL {
                 vcpu.activity = Activity::Ready;
                 woken.push(index);
             }

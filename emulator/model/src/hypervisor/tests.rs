@@ -302,37 +302,15 @@ fn a_malformed_command_or_memory_map_is_refused() {
     assert!(parse_memory_map("0-5").unwrap_err().contains("START+SIZE"));
 }
 
-/// VMPL1 and VMPL3 on both vCPUs, where vCPU 0 runs VMPL3 and vCPU 1 runs `level`.
-fn scheduler_with_second_vcpu_at(level: u8) -> Scheduler {
-    let mut scheduler = Scheduler::new(2);
-    for (vcpu, running) in [(0, 3), (1, level)] {
-        for level in [1, 3] {
-            let vmsa = BackingPage(vcpu as u64 * 4 + u64::from(level));
-            let restricted = level != 3;
-            scheduler.install(vcpu, level, Some(Replica { vmsa, restricted }));
-        }
-        scheduler.force(vcpu, running);
-        scheduler.choose(vcpu, Pending::default()).unwrap();
-    }
-    scheduler
-}
-
 #[test]
-fn linux_restarting_a_vcpu_does_not_cut_a_service_short() {
-    for (level, restarted) in [(1, false), (3, true)] {
-        let mut scheduler = scheduler_with_second_vcpu_at(level);
-        scheduler.start(0, 1, 3);
-        let choice = scheduler.choose(1, Pending::default()).unwrap();
-        assert_eq!((choice.level, choice.reset_apic), (level, restarted));
+fn vmgexit_with_a_stale_msr_does_nothing() {
+    let guest = Guest::new();
+    let run_vmpl_reply = guest.vmgexit(0x016);
+    for stale in [run_vmpl_reply, msr_protocol::INFORMATION, GHCB | 0x013, 0] {
+        assert_eq!(guest.vmgexit(stale), stale);
     }
-}
-
-#[test]
-fn under_hold_another_vcpu_finishes_its_call_and_then_sleeps() {
-    let mut scheduler = scheduler_with_second_vcpu_at(1);
-    scheduler.hold();
-    assert_eq!(scheduler.choose(1, Pending::default()).unwrap().level, 1);
-    assert!(scheduler.run_vmpl(1, 3));
-    assert_eq!(scheduler.choose(1, Pending::default()), None);
-    assert_eq!(scheduler.tick(), [0usize; 0]);
+    assert_eq!(*lock(&guest.host.status), None);
+    guest.machine.hypervisor.set_ghcb_msr(0, 0x100);
+    guest.machine.exit(0, Exit::Vmgexit);
+    assert_eq!(*lock(&guest.host.status), Some(3), "a request is served");
 }

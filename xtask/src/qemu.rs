@@ -1,4 +1,5 @@
-//! The emulator: QEMU with emulator/qemu/ laid over it, linked with the Rust library emulator/ffi/.
+//! QEMU with emulator/qemu/ laid over it, linked with the Rust library emulator/ffi/. One program
+//! is both the emulator and, with KVM, the VMM of a real host.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -39,6 +40,7 @@ const CONFIGURATION: &[&str] = &[
     "--with-devices-x86_64=veil",
     "--enable-attr",
     "--enable-igvm",
+    "--enable-kvm",
     "--enable-slirp",
     "--enable-tcg",
     "--enable-virtfs",
@@ -82,19 +84,17 @@ pub fn build(project: &Project) -> Result<()> {
         tree.sync(&overlay)?;
         let prefix = WorkTree::folder(project, "qemu", &tarball).join("prefix");
         install_library(project, &library, &prefix)?;
-        let cold = configure(&tree, &prefix)?;
+        let (folder, cold) = configure(&tree, &prefix)?;
 
         let mut ninja = Command::new("ninja");
         ninja.args([&process::jobs(), BINARY]);
-        ninja
-            .env("PKG_CONFIG_PATH", &prefix)
-            .current_dir(tree.build());
+        ninja.env("PKG_CONFIG_PATH", &prefix).current_dir(&folder);
         progress::counted_step(
             "Building QEMU",
             cold.then_some(COLD_BUILD_STEPS),
             &mut ninja,
         )?;
-        files::copy(&tree.build().join(BINARY), &out.join(BINARY))
+        files::copy(&folder.join(BINARY), &out.join(BINARY))
     })?;
     let place = project.installed("libexec/veil").join(BINARY);
     files::copy(&built.join(BINARY), &place)
@@ -149,15 +149,16 @@ fn package_folder<'a>(metadata: &'a serde_json::Value, name: &str) -> Result<&'a
         .with_context(|| format!("Cargo does not know the package {name}"))
 }
 
-/// Configures the build, unless that has been done in the same way. Returns whether it did.
-fn configure(tree: &WorkTree, prefix: &Path) -> Result<bool> {
-    let stamp = tree.build().join("veil-configuration");
+/// Returns the build folder of this configuration, and whether it had to be configured first.
+fn configure(tree: &WorkTree, prefix: &Path) -> Result<(PathBuf, bool)> {
     let wanted = [PYTHON_PACKAGES, CONFIGURATION].concat().join("\n");
-    if files::read_text(&stamp).is_ok_and(|done| done == wanted) {
-        return Ok(false);
+    let folder = tree.build().join(Key::new().bytes(&wanted).name());
+    let stamp = folder.join("veil-configuration");
+    if stamp.exists() {
+        return Ok((folder, false));
     }
-    files::remove(&tree.build())?;
-    let python_home = tree.build().join("python-tools");
+    files::remove(&folder)?;
+    let python_home = folder.join("python-tools");
     let python = python_home.join("bin/python3");
     Command::new("python3")
         .args(["-m", "venv"])
@@ -171,8 +172,8 @@ fn configure(tree: &WorkTree, prefix: &Path) -> Result<bool> {
     configure.args(CONFIGURATION).env("PYTHON", python);
     configure
         .env("PKG_CONFIG_PATH", prefix)
-        .current_dir(tree.build());
+        .current_dir(&folder);
     progress::step("Configuring QEMU", &mut configure)?;
     files::write(&stamp, wanted)?;
-    Ok(true)
+    Ok((folder, true))
 }

@@ -6,4 +6,4 @@ i386_system_ss.add(when: ['CONFIG_TCG', 'TARGET_X86_64', igvm], if_true: files(
   'object.c',
   'vcpu.c',
   'vmsa.c',
-) + files('../../../confidential-guest.c'))
+))

@@ -80,6 +80,19 @@ pub fn check(bytes: &[u8]) -> Result<()> {
     snp_mask(&parse(bytes)?).map(drop)
 }
 
+/// The SEV-SNP policy that a file asks for, if any.
+pub fn policy(bytes: &[u8]) -> Result<Option<u64>> {
+    let file = parse(bytes)?;
+    let mask = snp_mask(&file)?;
+    Ok(file.initializations().iter().find_map(|it| match *it {
+        IgvmInitializationHeader::GuestPolicy {
+            policy,
+            compatibility_mask,
+        } if compatibility_mask & mask != 0 => Some(policy),
+        _ => None,
+    }))
+}
+
 fn snp_mask(file: &IgvmFile) -> Result<u32> {
     let mut platforms = file
         .platforms()

@@ -3,32 +3,72 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use veil_abi::{channel, layout};
 use veil_agent_protocol::{HOST_ROOT_TAG, PORT_NAME, SHARE_TAG};
 
-use crate::{Boot, Forward, RunOptions};
+use crate::accel::Platform;
+use crate::{Boot, Forward, HostAccess, RunOptions};
 
-/// How the launcher reaches the emulator. Inherited descriptors leave no files behind.
+/// QEMU's end of a connection.
+pub enum Line {
+    /// This leaves no file behind.
+    Inherited(RawFd),
+    Listening(PathBuf),
+    StandardStreams,
+}
+
+/// How QEMU is reached.
 pub struct Wiring {
-    pub events: RawFd,
-    pub control: RawFd,
-    pub console: RawFd,
-    pub agent: Option<RawFd>,
-    pub rescue: Option<RawFd>,
+    /// Without it, the events go to standard error.
+    pub events: Option<RawFd>,
+    pub control: Line,
+    pub console: Line,
+    pub agent: Option<Line>,
+    pub rescue: Option<Line>,
     /// The loopback port that leads to the guest's relay.
     pub relay_port: Option<u16>,
 }
 
-pub fn build(options: &RunOptions, boot: &Boot, wiring: &Wiring) -> Vec<OsString> {
+pub fn build(
+    options: &RunOptions,
+    boot: &Boot,
+    platform: Platform,
+    wiring: &Wiring,
+) -> Vec<OsString> {
     let mut line = CommandLine(vec!["-nodefaults".into(), "-no-user-config".into()]);
     line.machine(options, boot);
-    line.emulator(options, wiring);
+    line.platform(options, boot, platform, wiring);
+    line.control(options, wiring);
     line.serial_ports(wiring);
     line.storage(options);
     line.network(options, wiring);
     line.0
+}
+
+pub fn for_shell(options: &RunOptions, boot: &Boot, platform: Platform, folder: &Path) -> Vec<u8> {
+    let socket = |name| Line::Listening(folder.join(name));
+    let wiring = Wiring {
+        events: None,
+        control: socket("control.sock"),
+        console: Line::StandardStreams,
+        agent: (boot.host_access != HostAccess::Off).then(|| socket("agent.sock")),
+        rescue: options.hold.then(|| socket("rescue.sock")),
+        relay_port: options.port,
+    };
+    let mut words = vec![boot.emulator.clone().into()];
+    words.extend(build(options, boot, platform, &wiring));
+    Vec::from_iter(words.iter().map(|word| quote(word.as_bytes()))).join(&b' ')
+}
+
+fn quote(word: &[u8]) -> Vec<u8> {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"+,-./:=_".contains(byte);
+    if !word.is_empty() && word.iter().all(is_plain) {
+        return word.into();
+    }
+    let parts = Vec::from_iter(word.split(|&byte| byte == b'\''));
+    [b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat()
 }
 
 struct CommandLine(Vec<OsString>);
@@ -48,14 +88,19 @@ impl CommandLine {
         self
     }
 
-    fn socket(&mut self, id: &str, descriptor: RawFd) -> &mut Self {
-        self.add("-chardev", format!("socket,id={id},fd={descriptor}"))
+    fn socket(&mut self, id: &str, line: &Line) -> &mut Self {
+        match line {
+            Line::Inherited(number) => self.add("-chardev", format!("socket,id={id},fd={number}")),
+            Line::Listening(path) => self
+                .add("-chardev", format!("socket,id={id},server=on,wait=off"))
+                .with("path", path),
+            Line::StandardStreams => self.add("-chardev", format!("stdio,id={id}")),
+        }
     }
 
     fn machine(&mut self, options: &RunOptions, boot: &Boot) {
         self.add("-display", "none")
-            .add("-accel", "tcg,thread=multi")
-            .add("-cpu", "EPYC-Milan,check=off,svm=off")
+            .add("-cpu", "EPYC-Milan,check=off,svm=off,monitor=off")
             .add("-smp", options.cpus.to_string())
             .add("-m", format!("{}M", options.memory >> 20))
             .add("-machine", "q35,smm=off,sata=off,smbus=off")
@@ -64,20 +109,42 @@ impl CommandLine {
             .add("-global", "apic-common.vapic=off")
             .add("-object", "igvm-cfg,id=igvm")
             .with("file", &boot.igvm);
-        for (name, file) in [
-            (layout::KERNEL_FILE, &boot.kernel),
-            (layout::INITRD_FILE, &boot.initrd),
+        for (name, flag, file) in [
+            (layout::KERNEL_FILE, "-kernel", &boot.kernel),
+            (layout::INITRD_FILE, "-initrd", &boot.initrd),
         ] {
-            if let Some(file) = file {
+            let Some(file) = file else { continue };
+            if boot.uefi_command_line.is_some() {
+                self.add(flag, file);
+            } else {
                 self.add("-fw_cfg", format!("name={name}"))
                     .with("file", file);
             }
         }
+        if let Some(line) = &boot.uefi_command_line {
+            self.add("-append", line);
+        }
     }
 
-    fn emulator(&mut self, options: &RunOptions, wiring: &Wiring) {
-        self.add("-object", "sev-snp-emulator,id=snp")
-            .with("events", format!("/proc/self/fd/{}", wiring.events));
+    fn platform(&mut self, options: &RunOptions, boot: &Boot, platform: Platform, wiring: &Wiring) {
+        if let Platform::Kvm { c_bit } = platform {
+            self.add("-accel", "kvm")
+                .add(
+                    "-object",
+                    "sev-snp-guest,id=snp,vmpls=on,reduced-phys-bits=1",
+                )
+                .with("cbitpos", c_bit.to_string());
+            // QEMU begins the launch before it reads the image's own policy.
+            if let Some(policy) = boot.policy {
+                self.with("policy", format!("{policy:#x}"));
+            }
+        } else {
+            self.add("-accel", "tcg,thread=multi")
+                .add("-object", "sev-snp-emulator,id=snp");
+        }
+        if let Some(events) = wiring.events {
+            self.with("events", format!("/proc/self/fd/{events}"));
+        }
         if let Some(file) = &options.stats {
             self.with("stats", file);
         }
@@ -90,24 +157,27 @@ impl CommandLine {
         for (key, value) in &options.emulator_option {
             self.with(key, value);
         }
+    }
+
+    fn control(&mut self, options: &RunOptions, wiring: &Wiring) {
         if let Some(port) = options.gdb {
             self.add("-gdb", format!("tcp:127.0.0.1:{port}"));
         }
         if options.gdb_wait {
             self.0.push("-S".into());
         }
-        self.socket("control", wiring.control)
+        self.socket("control", &wiring.control)
             .add("-object", "monitor-qmp,id=qmp,chardev=control");
     }
 
     fn serial_ports(&mut self, wiring: &Wiring) {
-        self.socket("console", wiring.console)
+        self.socket("console", &wiring.console)
             .add("-serial", "chardev:console");
-        if let Some(rescue) = wiring.rescue {
+        if let Some(rescue) = &wiring.rescue {
             self.socket("rescue", rescue)
                 .add("-serial", "chardev:rescue");
         }
-        if let Some(agent) = wiring.agent {
+        if let Some(agent) = &wiring.agent {
             // Each possible port costs the guest two queues to set up.
             self.socket("agent", agent)
                 .add("-device", "virtio-serial-pci,max_ports=2")
@@ -163,29 +233,54 @@ impl CommandLine {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
+    use std::process::Command;
+
     use super::*;
-    use crate::HostAccess;
     use crate::options::tests::parse;
 
-    fn line(words: &[&str]) -> String {
-        let boot = Boot {
+    pub(crate) fn boot() -> Boot {
+        Boot {
             emulator: "qemu".into(),
             igvm: "a,b/veil.igvm".into(),
+            policy: Some(0x3_0133),
             kernel: None,
             initrd: None,
+            uefi_command_line: None,
             host_access: HostAccess::Off,
-        };
-        let wiring = Wiring {
-            events: 3,
-            control: 4,
-            console: 5,
-            agent: None,
-            rescue: None,
-            relay_port: None,
-        };
-        let line = build(&parse(words).unwrap(), &boot, &wiring);
-        line.join(" ".as_ref()).into_string().unwrap()
+        }
+    }
+
+    fn line_on(platform: Platform, words: &[&str]) -> String {
+        let line = for_shell(&parse(words).unwrap(), &boot(), platform, "run".as_ref());
+        String::from_utf8(line).unwrap()
+    }
+
+    fn line(words: &[&str]) -> String {
+        line_on(Platform::Emulator, words)
+    }
+
+    #[test]
+    fn kvm_gets_the_images_policy_and_the_hosts_c_bit() {
+        let line = line_on(Platform::Kvm { c_bit: 47 }, &["--hold"]);
+        assert!(
+            line.contains("cbitpos=47,policy=0x30133,hold=on "),
+            "{line}"
+        );
+        assert!(
+            !line.contains("tcg") && !line.contains("emulator"),
+            "{line}"
+        );
+    }
+
+    #[test]
+    fn a_shell_reads_a_quoted_word_back() {
+        for word in ["plain", "", "it's $HOME `x` *\n"] {
+            let script = [b"printf '[%s]' ", &quote(word.as_bytes())[..]].concat();
+            let mut shell = Command::new("sh");
+            let output = shell.arg("-c").arg(OsString::from_vec(script)).output();
+            assert_eq!(output.unwrap().stdout, format!("[{word}]").as_bytes());
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The emulator's process, and the threads that listen to it.
+//! QEMU's process, be it the emulator or a client of KVM, and the threads that listen to it.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -12,7 +12,8 @@ use std::thread;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::command_line::{self, Wiring};
+use crate::accel::Platform;
+use crate::command_line::{self, Line, Wiring};
 use crate::console::Transcript;
 use crate::process::{die_with_this_thread, inherit};
 use crate::supervisor::Event;
@@ -40,11 +41,11 @@ impl Inherited {
         number
     }
 
-    fn socket(&mut self) -> io::Result<(UnixStream, RawFd)> {
-        UnixStream::pair().map(|(ours, theirs)| (ours, self.add(theirs)))
+    fn socket(&mut self) -> io::Result<(UnixStream, Line)> {
+        UnixStream::pair().map(|(ours, theirs)| (ours, Line::Inherited(self.add(theirs))))
     }
 
-    fn socket_if(&mut self, wanted: bool) -> io::Result<(Option<UnixStream>, Option<RawFd>)> {
+    fn socket_if(&mut self, wanted: bool) -> io::Result<(Option<UnixStream>, Option<Line>)> {
         Ok(wanted.then(|| self.socket()).transpose()?.unzip())
     }
 }
@@ -54,6 +55,7 @@ impl Emulator {
     pub fn start(
         options: &RunOptions,
         boot: &Boot,
+        platform: Platform,
         relay_port: Option<u16>,
         events: &SyncSender<Event>,
     ) -> Result<Self> {
@@ -71,7 +73,7 @@ impl Emulator {
         let (agent_port, agent) = inherited.socket_if(boot.host_access != HostAccess::Off)?;
         let (rescue_line, rescue) = inherited.socket_if(options.hold)?;
         let wiring = Wiring {
-            events: inherited.add(reports_end),
+            events: Some(inherited.add(reports_end)),
             control: control_end,
             console: console_end,
             agent,
@@ -81,7 +83,7 @@ impl Emulator {
 
         let mut command = Command::new(&boot.emulator);
         command
-            .args(command_line::build(options, boot, &wiring))
+            .args(command_line::build(options, boot, platform, &wiring))
             .stdin(Stdio::null())
             .stdout(printed_end.try_clone()?)
             .stderr(printed_end)
@@ -89,7 +91,13 @@ impl Emulator {
             .process_group(0);
         inherit(&mut command, inherited.0);
         die_with_this_thread(&mut command);
-        let failure = || format!("cannot start the emulator {}", boot.emulator.display());
+        let failure = || {
+            format!(
+                "cannot start {} {}",
+                platform.program(),
+                boot.emulator.display()
+            )
+        };
         let emulator = Self {
             child: command.spawn().with_context(failure)?,
             control,

@@ -30,7 +30,8 @@ pub enum Stop {
         vcpu: u32,
         address: u64,
         access: String,
-        rip: u64,
+        /// Hardware keeps it from the host.
+        rip: Option<u64>,
         cause: String,
     },
     Terminated {
@@ -41,7 +42,7 @@ pub enum Stop {
     TripleFault {
         level: u8,
         vcpu: u32,
-        rip: u64,
+        rip: Option<u64>,
     },
     Failed {
         level: u8,
@@ -60,7 +61,7 @@ pub enum Ending {
     Rescued,
     NoAgent(Duration),
     BadAgent(String),
-    EmulatorDied(ExitStatus),
+    EmulatorDied(&'static str, ExitStatus),
 }
 
 impl Ending {
@@ -89,7 +90,7 @@ impl Ending {
                 waited.as_secs()
             ),
             (Self::BadAgent(why), _) => format!("the guest's agent broke the protocol: {why}"),
-            (Self::EmulatorDied(status), _) => format!("the emulator ended ({status})"),
+            (Self::EmulatorDied(name, status), _) => format!("{name} ended ({status})"),
         };
         (STATUS_FAILED, Some(message))
     }
@@ -97,6 +98,10 @@ impl Ending {
 
 impl Stop {
     fn describe(&self) -> String {
+        let at = |rip: &Option<u64>| match rip {
+            Some(rip) => format!(", instruction pointer {rip:#x}"),
+            None => String::new(),
+        };
         match self {
             Self::PowerOff => "the guest powered off before the command had ended".into(),
             Self::Reset => "the guest rebooted".into(),
@@ -109,14 +114,15 @@ impl Stop {
                 cause,
             } => format!(
                 "violation at VMPL{level} on vCPU {vcpu}: {access} access to address \
-                 {address:#x}, instruction pointer {rip:#x} ({cause})"
+                 {address:#x}{} ({cause})",
+                at(rip)
             ),
             Self::Terminated { level, set, code } => match termination_reason(*set, *code) {
                 Some(reason) => format!("VMPL{level} stopped the VM: {reason}"),
                 None => format!("VMPL{level} stopped the VM with reason {code} of set {set}"),
             },
             Self::TripleFault { level, vcpu, rip } => {
-                format!("triple fault at VMPL{level} on vCPU {vcpu}, instruction pointer {rip:#x}")
+                format!("triple fault at VMPL{level} on vCPU {vcpu}{}", at(rip))
             }
             Self::Failed { level, vcpu, cause } => {
                 format!("VMPL{level} cannot run on vCPU {vcpu}: {cause}")
@@ -165,6 +171,19 @@ mod tests {
         let message = "violation at VMPL3 on vCPU 1: write access to address 0xff000000, \
                        instruction pointer 0xffffffff81000000 (no permission)";
         assert_eq!(explain(event, true, None), (125, message.into()));
+    }
+
+    #[test]
+    fn hardware_tells_no_instruction_pointer() {
+        let event = r#"{"event":"violation","level":3,"vcpu":0,"address":4096,
+            "access":"execute","cause":"no permission"}"#;
+        let (status, message) = explain(event, true, None);
+        assert!(status == 125 && message.ends_with("0x1000 (no permission)"));
+        let event = r#"{"event":"triple-fault","level":1,"vcpu":0}"#;
+        assert_eq!(
+            explain(event, true, None).1,
+            "triple fault at VMPL1 on vCPU 0"
+        );
     }
 
     #[test]

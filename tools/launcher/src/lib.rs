@@ -1,9 +1,11 @@
 //! The life of a Veil VM on the host: from the options of `veilctl run` to its exit status.
 
+mod accel;
 mod command_line;
 mod console;
 mod emulator;
 mod ending;
+mod host;
 mod options;
 mod process;
 mod rescue;
@@ -13,20 +15,27 @@ mod terminal;
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+pub use accel::Accel;
 pub use ending::{STATUS_FAILED, STATUS_TIMEOUT, STATUS_VIOLATION};
+pub use host::{Check, Host};
 pub use options::{Forward, RunOptions, parse_size};
 pub use process::die_with_this_thread;
 
 /// What to boot, and on what.
 #[derive(Clone, Debug)]
 pub struct Boot {
+    /// Veil's QEMU, which also serves for KVM.
     pub emulator: PathBuf,
     pub igvm: PathBuf,
+    /// The image's SEV-SNP policy, if it has one.
+    pub policy: Option<u64>,
     /// Offered to the image's loader, which checks them.
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
+    /// For an image with OVMF, which takes this and the two files as QEMU offers them to any BIOS.
+    pub uefi_command_line: Option<String>,
     pub host_access: HostAccess,
 }
 
@@ -44,8 +53,22 @@ pub enum HostAccess {
 /// This takes over the process's standard streams and termination signals. The emulator dies with
 /// the calling thread.
 pub fn run(options: &RunOptions, boot: &Boot) -> anyhow::Result<u8> {
+    supervisor::supervise(options, boot, prepare(options, boot)?)
+}
+
+/// The command that [`run`] would start, for a shell. Where that has connections to the launcher,
+/// this has the console on standard streams, and sockets in `folder`.
+pub fn shell_command(options: &RunOptions, boot: &Boot, folder: &Path) -> anyhow::Result<Vec<u8>> {
+    let platform = prepare(options, boot)?;
+    say(format_args!("this command runs {}", platform.describe()));
+    Ok(command_line::for_shell(options, boot, platform, folder))
+}
+
+fn prepare(options: &RunOptions, boot: &Boot) -> anyhow::Result<accel::Platform> {
+    let (platform, remark) = accel::choose(options, boot, &Host::this())?;
     options.check(boot)?;
-    supervisor::supervise(options, boot)
+    remark.into_iter().for_each(say);
+    Ok(platform)
 }
 
 /// Standard error may be closed, and that must not change how the VM ends.

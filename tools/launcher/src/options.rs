@@ -10,10 +10,18 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use veil_abi::layout::MAX_CPUS;
 
-use crate::{Boot, HostAccess};
+use crate::{Accel, Boot, HostAccess};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunOptions {
+    /// What runs the VM
+    #[arg(long, value_enum, default_value_t = Accel::Auto)]
+    pub accel: Accel,
+
+    /// Start nothing: print QEMU's command line, and put the files that it names in veil.boot/
+    #[arg(long)]
+    pub print_command: bool,
+
     /// How many vCPUs the VM has
     #[arg(long, value_name = "N", default_value_t = 2)]
     #[arg(value_parser = value_parser!(u32).range(1..=MAX_CPUS as i64))]
@@ -163,6 +171,17 @@ impl RunOptions {
             .find_map(|(used, name)| used.then_some(name))
     }
 
+    /// The first option that hardware cannot serve.
+    pub(crate) fn needs_emulator(&self) -> Option<&'static str> {
+        let uses = [
+            (self.stats.is_some(), "--stats"),
+            (self.gdb.is_some(), "--gdb"),
+            (!self.emulator_option.is_empty(), "--emulator-option"),
+        ];
+        uses.into_iter()
+            .find_map(|(used, name)| used.then_some(name))
+    }
+
     pub(crate) fn check(&self, boot: &Boot) -> Result<()> {
         if let (HostAccess::Off, Some(what)) = (boot.host_access, self.needs_agent()) {
             bail!(
@@ -182,7 +201,10 @@ impl RunOptions {
         })?;
         check_path("--disk", &self.disk, check_disk)?;
         check_path("--stats", &self.stats, check_replaceable)?;
-        self.check_ports()
+        match self.print_command {
+            true => Ok(()),
+            false => self.check_ports(),
+        }
     }
 
     /// Holds every port until all are checked, so that one given twice shows too.

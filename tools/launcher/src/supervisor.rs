@@ -12,6 +12,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use veil_agent_protocol::{Control, VERSION};
 
+use crate::accel::Platform;
 use crate::emulator::Emulator;
 use crate::ending::{Ending, Report, Stop};
 use crate::options::listen;
@@ -55,6 +56,7 @@ enum Phase {
 
 struct Supervisor<'a> {
     options: &'a RunOptions,
+    platform: Platform,
     emulator: Emulator,
     session: Option<Session>,
     switchboard: Option<Arc<Switchboard>>,
@@ -71,10 +73,10 @@ struct Supervisor<'a> {
     status: Option<u8>,
 }
 
-pub fn supervise(options: &RunOptions, boot: &Boot) -> Result<u8> {
+pub fn supervise(options: &RunOptions, boot: &Boot, platform: Platform) -> Result<u8> {
     let (sender, events) = mpsc::sync_channel(64);
     forward_signals(sender.clone())?;
-    let mut supervisor = Supervisor::start(options, boot, &sender)?;
+    let mut supervisor = Supervisor::start(options, boot, platform, &sender)?;
     supervisor.follow(&events)?;
     supervisor.finish()
 }
@@ -97,7 +99,12 @@ fn after(delay: Duration) -> Option<Instant> {
 }
 
 impl<'a> Supervisor<'a> {
-    fn start(options: &'a RunOptions, boot: &Boot, events: &SyncSender<Event>) -> Result<Self> {
+    fn start(
+        options: &'a RunOptions,
+        boot: &Boot,
+        platform: Platform,
+        events: &SyncSender<Event>,
+    ) -> Result<Self> {
         let rescue_port = options.rescue_port.map(|it| listen("--rescue-port", it));
         let rescue_port = rescue_port.transpose()?;
         // Under --hold we keep --port, so that it outlives Linux, and the emulator gets another.
@@ -110,8 +117,8 @@ impl<'a> Supervisor<'a> {
         };
         let relay_port = held_port.as_ref().map(|it| it.1).or(options.port);
 
-        say("running in the SEV-SNP emulator, which protects nothing from this host");
-        let mut emulator = Emulator::start(options, boot, relay_port, events)?;
+        say(format_args!("running {}", platform.describe()));
+        let mut emulator = Emulator::start(options, boot, platform, relay_port, events)?;
         let offer = |port| Session::offer(port, options, events);
         let session = emulator.agent_port.take().map(offer).transpose()?;
         let switchboard = emulator
@@ -132,6 +139,7 @@ impl<'a> Supervisor<'a> {
             && options.gdb.is_none();
         Ok(Self {
             options,
+            platform,
             emulator,
             awaits_output: session.is_some(),
             session,
@@ -177,7 +185,7 @@ impl<'a> Supervisor<'a> {
             Event::EmulatorGone => {
                 let status = self.emulator.wait()?;
                 if self.phase < Phase::Quitting && self.ending.is_none() {
-                    self.conclude(Ending::EmulatorDied(status));
+                    self.conclude(Ending::EmulatorDied(self.platform.program(), status));
                 }
                 self.enter(Phase::Gone, self.interrupted.then_some(GRACE));
             }
@@ -327,7 +335,7 @@ impl<'a> Supervisor<'a> {
         }
         let messages = self.emulator.messages.text();
         if !messages.is_empty() {
-            say(format_args!("the emulator said:{messages}"));
+            say(format_args!("{} said:{messages}", self.platform.program()));
         }
         say(failure);
     }

@@ -1,13 +1,14 @@
 //! The command line.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::{io, iter};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
 
-use crate::commands::{self, attest, build, call, init, key, measure, module, run};
+use crate::commands::{self, attest, build, call, doctor, init, key, measure, module, run};
 use crate::config::Override;
 use crate::project::ProjectOptions;
 use crate::target::{TargetOptions, Vm};
@@ -37,6 +38,8 @@ enum Command {
     Measure(measure::Options),
     /// Boot the project's VM, and run a command or a shell in it
     Run(run::Options),
+    /// Check whether this host can run Veil on SEV-SNP hardware, and say what it lacks
+    Doctor(doctor::Options),
     /// Verify a running VM, and print its state
     Attest(attest::Options),
     /// Call a service as the owner: standard input is the request, standard output the reply
@@ -55,6 +58,11 @@ enum Command {
     /// Make keys for readers of the log
     #[command(subcommand)]
     Key(key::Command),
+    /// Print the script with which a shell completes veilctl's commands
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 /// Of a global option clap keeps only the values at the deepest level, so each level gets its own.
@@ -100,6 +108,17 @@ impl Cli {
             Command::Attest(options) => attest::run(project, &options)?,
             Command::Call(options) => call::run(project, &options)?,
             Command::Key(command) => key::run(&command)?,
+            Command::Doctor(options) => return doctor::run(&options),
+            Command::Completions { shell } => {
+                // Written to a stream directly, a closed pipe would be a panic.
+                let (mut script, mut command) = (Vec::new(), with_set_option(Self::command()));
+                clap_complete::generate(shell, &mut command, "veilctl", &mut script);
+                io::stdout().write_all(&script)?;
+            }
+            Command::Manual { folder } => {
+                clap_mangen::generate_to(with_set_option(Self::command()), &folder)
+                    .with_context(|| format!("cannot write to {}", folder.display()))?;
+            }
             Command::Module(command) => return module::run(project, &command),
             Command::Run(options) => return run::run(project, &options).map(ExitCode::from),
             Command::Log { command, target } => {

@@ -9,6 +9,7 @@ use crate::config::{Config, Override};
 
 pub const CONFIG_FILE: &str = "veil.toml";
 pub const IMAGE_FILE: &str = "veil.igvm";
+pub const BOOT_FOLDER: &str = "veil.boot";
 pub const OWNER_KEY_FILE: &str = "keys/owner.key";
 pub const OWNER_PUBLIC_KEY_FILE: &str = "keys/owner.pub";
 pub const MODULE_KEY_FILE: &str = "keys/module.key";
@@ -87,6 +88,8 @@ impl Project {
     }
 }
 
+pub const QEMU: &str = "libexec/veil/qemu-system-x86_64";
+
 /// A file of the install tree, of which this program is `bin/veilctl`.
 pub fn installed(name: &str) -> Result<PathBuf> {
     let program = env::current_exe().context("cannot find veilctl's own file")?;
@@ -94,8 +97,9 @@ pub fn installed(name: &str) -> Result<PathBuf> {
     let path = tree.join(name);
     ensure!(
         path.exists(),
-        "{} is missing: veilctl must run from a whole install tree, such as the target/veil that \
-         `cargo xtask build` fills",
+        "{} is missing. Building or running a VM takes Veil's firmware, guest kernel and QEMU, \
+         which `cargo install` does not bring: install Veil's .deb or tarball, or run `cargo xtask \
+         install --prefix DIR` in its source. Without them, name a VM's launch digest with --digest",
         path.display()
     );
     Ok(path)

@@ -12,7 +12,7 @@ use crate::project::{
 };
 use crate::{config, files, keys, module_certificate};
 
-const IGNORED: &str = "/keys/*.key\n/veil.igvm\n/veil.initrd\n";
+const IGNORED: &str = "/keys/*.key\n/veil.boot/\n/veil.igvm\n/veil.initrd\n";
 
 /// Makes only what is missing, so a second run finishes one that was interrupted.
 pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {

@@ -3,6 +3,7 @@
 pub mod attest;
 pub mod build;
 pub mod call;
+pub mod doctor;
 pub mod init;
 pub mod key;
 pub mod measure;

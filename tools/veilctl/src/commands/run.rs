@@ -1,7 +1,7 @@
-use std::fs::File;
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::process;
 
 use anyhow::{Context, Result};
@@ -10,7 +10,7 @@ use veil_launcher::{Boot, HostAccess, RunOptions};
 use super::build::{ImageOptions, check_owner_key, warn_of_idle_denials};
 use super::say;
 use crate::linux::Linux;
-use crate::project::{IMAGE_FILE, Project, ProjectOptions, installed};
+use crate::project::{BOOT_FOLDER, IMAGE_FILE, Project, ProjectOptions, QEMU, installed};
 use crate::{files, image};
 
 #[derive(clap::Args)]
@@ -51,20 +51,33 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
 
     let host_access = match (&options.igvm, project.config.guest.host_access) {
         (None, false) => HostAccess::Off,
-        (None, true) if linux.is_default => HostAccess::On,
+        (None, true) if linux.is_default && !project.config.has_root_disk() => HostAccess::On,
         _ => HostAccess::Unknown,
     };
-    let igvm = Snapshot::new(igvm)?;
-    let kernel = Snapshot::new(linux.kernel.bytes)?;
+    let folder = path::absolute(project.path(BOOT_FOLDER))?;
+    let mut snapshots = Vec::new();
+    let mut keep = |name: &str, bytes: Vec<u8>| -> Result<PathBuf> {
+        if options.launch.print_command {
+            fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
+            return files::replace(&folder.join(name), &bytes).map(|()| folder.join(name));
+        }
+        Ok(snapshots.push_mut(Snapshot::new(bytes)?).path())
+    };
     let initrd = Some(linux.initrd.bytes).filter(|bytes| !bytes.is_empty());
-    let initrd = initrd.map(Snapshot::new).transpose()?;
     let boot = Boot {
-        emulator: installed("libexec/veil/qemu-system-x86_64")?,
-        igvm: igvm.path(),
-        kernel: Some(kernel.path()),
-        initrd: initrd.as_ref().map(Snapshot::path),
+        emulator: installed(QEMU)?,
+        policy: veil_igvm::policy(&igvm)?,
+        igvm: keep(IMAGE_FILE, igvm)?,
+        kernel: Some(keep("kernel", linux.kernel.bytes)?),
+        initrd: initrd.map(|bytes| keep("initrd", bytes)).transpose()?,
+        uefi_command_line: project.config.uefi_command_line(),
         host_access,
     };
+    if options.launch.print_command {
+        let line = veil_launcher::shell_command(&options.launch, &boot, &folder)?;
+        io::stdout().write_all(&[&line[..], b"\n"].concat())?;
+        return Ok(0);
+    }
     veil_launcher::run(&options.launch, &boot)
 }
 

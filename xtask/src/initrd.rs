@@ -72,7 +72,7 @@ pub fn debian_programs(project: &Project) -> Result<PathBuf> {
     })
 }
 
-fn download(project: &Project) -> Result<PathBuf> {
+pub fn download(project: &Project) -> Result<PathBuf> {
     let programs = [APPLETS_PACKAGE, SHELL_PACKAGE, AUDIT_PACKAGE];
     let key = Key::new().bytes(programs.join(" "));
     cache::result(project, "source-guest", &key, |out| {

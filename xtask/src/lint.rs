@@ -9,7 +9,7 @@ use crate::overlay::Overlay;
 use crate::process::CommandExt;
 use crate::project::Project;
 use crate::work_tree::WorkTree;
-use crate::{files, linux, qemu, rust, setup, trusted_lines};
+use crate::{files, kvm, linux, qemu, rust, setup, trusted_lines};
 
 const PACKAGES: &[&str] = &["perl", "shellcheck"];
 
@@ -102,16 +102,13 @@ fn check_linux(project: &Project) -> Result<()> {
     let folders = [
         "examples/module",
         "guest-linux-patches/files",
+        "kvm-patches/files",
         "tests/hostile-module",
     ];
     let options = ["--no-tree", "--show-types"];
-    checkpatch(
-        project,
-        &tree,
-        &options,
-        &folders,
-        &linux::overlay(project)?,
-    )
+    let mut both = linux::overlay(project)?;
+    both.patches.extend(kvm::overlay(project)?.patches);
+    checkpatch(project, &tree, &options, &folders, &both)
 }
 
 fn check_qemu(project: &Project) -> Result<()> {

@@ -1,6 +1,5 @@
 //! The guest kernel: Linux 6.12 with guest-linux-patches/.
 
-use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::apt::{self, Apt};
 use crate::cache::{self, Key};
+use crate::kbuild::{Kbuild, Options, SERIES};
 use crate::overlay::Overlay;
 use crate::process::{CommandExt, jobs};
 use crate::project::Project;
@@ -27,6 +27,7 @@ pub const PACKAGES: &[&str] = &[
     "perl",
 ];
 
+pub const CONFIG: &str = "guest-linux-patches/veil.config";
 /// The built modules, unsigned, as they would lie in /lib/modules. `veilctl` signs them.
 const GUEST_MODULES: &str = "share/veil/guest/modules";
 /// Where the tree for building modules is installed.
@@ -34,16 +35,26 @@ const MODULE_TREE: &str = "share/veil/linux";
 /// In that tree: what the kernel was built from.
 pub const ORIGIN: &str = "veil-origin.txt";
 
-const SERIES: &str = "6.12";
 const LINES_OF_A_CLEAN_BUILD: u64 = 2000;
 
 pub fn tarball(project: &Project) -> Result<Tarball> {
     if let Some(path) = &project.sources.linux_source {
         return Tarball::open(project, path);
     }
+    debian_tarball(project, None)
+}
+
+/// From a suite of the machine's mirror, or else from the machine's own release.
+pub fn debian_tarball(project: &Project, suite: Option<&str>) -> Result<Tarball> {
     let package = format!("linux-source-{SERIES}");
-    let unpacked = cache::result(project, "source-linux", &Key::new().bytes(SERIES), |out| {
-        Apt::new(project, None)?.download(&[&package], out)?;
+    let kind = suite.map_or("source-linux", |_| "source-linux-backports");
+    let key = Key::new().bytes(suite.unwrap_or(SERIES));
+    let unpacked = cache::result(project, kind, &key, |out| {
+        let apt = match suite {
+            Some(suite) => Apt::of_suite(project, "deb", suite)?,
+            None => Apt::new(project, None)?,
+        };
+        apt.download(&[&package], out)?;
         let download = apt::find(out, &package, ".deb")?;
         apt::unpack(&download, out)?;
         files::remove(&download)
@@ -62,27 +73,29 @@ pub fn overlay(project: &Project) -> Result<Overlay> {
 pub fn build(project: &Project) -> Result<()> {
     let tarball = tarball(project)?;
     let overlay = overlay(project)?;
-    let options = files::read_text(&project.root.join("guest-linux-patches/veil.config"))?;
+    let options = Options::read(&project.root, &[CONFIG])?;
     let compiler = Command::new("gcc").arg("--version").read()?;
     let compiler = compiler.lines().next().unwrap_or_default();
     let key = Key::new().bytes(include_str!("linux.rs"));
-    let key = overlay.add_to(key.bytes(&tarball.sha256).bytes(&options).bytes(compiler))?;
+    let key = key.bytes(include_str!("kbuild.rs")).bytes(&options.text);
+    let key = overlay.add_to(key.bytes(&tarball.sha256).bytes(compiler))?;
 
     let built = cache::result(project, "linux", &key, |out| {
         let tree = WorkTree::open(project, "linux", &tarball)?;
-        let version = version(&tree, &tarball)?;
+        let kbuild = Kbuild::new(&tree, tree.build());
+        let version = kbuild.version(&tarball)?;
         tree.sync(&overlay)?;
-        configure(&tree, &options)?;
+        kbuild.configure(None, &options)?;
         let clean = !tree.build().join("vmlinux").exists();
         progress::counted_step(
             &format!("Building Linux {version}"),
             clean.then_some(LINES_OF_A_CLEAN_BUILD),
-            make(&tree).args([&jobs(), "bzImage", "modules"]),
+            kbuild.make().args([&jobs(), "bzImage", "modules"]),
         )?;
         let image = tree.build().join("arch/x86/boot/bzImage");
         files::copy(&image, &out.join("bzImage"))?;
         export_module_tree(&tree, &out.join("tree"))?;
-        export_modules(&tree, out)?;
+        export_modules(&kbuild, out)?;
         let origin = format!(
             "version: {version}\ntarball sha256: {}\ncompiler: {compiler}\nbuild key: {}\n",
             tarball.sha256,
@@ -91,68 +104,6 @@ pub fn build(project: &Project) -> Result<()> {
         files::write(&out.join(ORIGIN), origin)
     })?;
     install(project, &built)
-}
-
-fn make(tree: &WorkTree) -> Command {
-    let mut make = Command::new("make");
-    make.current_dir(tree.source()).arg("ARCH=x86_64");
-    make.arg(format!("O={}", tree.build().display()));
-    // The kernel is measured, so it must not depend on who built it, or when.
-    make.env("KBUILD_BUILD_TIMESTAMP", "1970-01-01 00:00:00 UTC");
-    make.env("KBUILD_BUILD_USER", "veil");
-    make.env("KBUILD_BUILD_HOST", "veil");
-    make.env("KBUILD_BUILD_VERSION", "1");
-    make
-}
-
-fn version(tree: &WorkTree, tarball: &Tarball) -> Result<String> {
-    let path = tarball.path.display();
-    ensure!(
-        tree.source().join("Kbuild").exists(),
-        "{path} is not a tarball of Linux's source"
-    );
-    let version = make(tree).args(["-s", "kernelversion"]).read()?;
-    let version = version.trim();
-    ensure!(
-        version.starts_with(&format!("{SERIES}.")),
-        "{path} holds Linux {version}, but Veil's patches are for {SERIES}"
-    );
-    Ok(version.to_owned())
-}
-
-/// Kbuild tracks each option apart, so rewriting .config rebuilds only what a change affects.
-fn configure(tree: &WorkTree, options: &str) -> Result<()> {
-    let (config, stamp) = (tree.build().join(".config"), tree.build().join(".options"));
-    if fs::read_to_string(&stamp).is_ok_and(|applied| applied == options) {
-        return Ok(());
-    }
-    files::remove(&stamp)?;
-    progress::step("Configuring Linux", make(tree).arg("tinyconfig"))?;
-    files::write(&config, files::read_text(&config)? + options)?;
-    make(tree).arg("olddefconfig").read()?;
-    let outcome = files::read_text(&config)?;
-    let ignored = not_honoured(options, &outcome);
-    ensure!(
-        ignored.is_empty(),
-        "Kconfig did not honour these lines of guest-linux-patches/veil.config:\n{}",
-        ignored.join("\n")
-    );
-    files::write(&stamp, options)
-}
-
-/// Kconfig drops an option with unmet dependencies, and turns on a selected one, in silence.
-fn not_honoured<'a>(options: &'a str, config: &str) -> Vec<&'a str> {
-    let config: HashSet<_> = config.lines().collect();
-    let is_on = |name| {
-        ["y", "m"]
-            .iter()
-            .any(|on| config.contains(&*format!("{name}={on}")))
-    };
-    let ignored = |line: &&'a str| match line.strip_suffix(" is not set") {
-        Some(unset) => is_on(unset.trim_start_matches("# ")),
-        None => line.starts_with("CONFIG_") && !config.contains(line),
-    };
-    options.lines().filter(ignored).collect()
 }
 
 /// Uses the script behind the distributions' kernel header packages, which copies no key.
@@ -165,11 +116,11 @@ fn export_module_tree(tree: &WorkTree, out: &Path) -> Result<()> {
 }
 
 /// Leaves them in `out`/lib/modules, with the indexes that modprobe reads.
-fn export_modules(tree: &WorkTree, out: &Path) -> Result<()> {
-    let mut install = make(tree);
+fn export_modules(kbuild: &Kbuild, out: &Path) -> Result<()> {
+    let mut install = kbuild.make();
     install.arg(format!("INSTALL_MOD_PATH={}", out.display()));
     install.arg("modules_install").read()?;
-    let release = make(tree).args(["-s", "kernelrelease"]).read()?;
+    let release = kbuild.make().args(["-s", "kernelrelease"]).read()?;
     let folder = out.join("lib/modules").join(release.trim());
     // Without depmod, Kbuild only warns.
     ensure!(
@@ -200,22 +151,4 @@ fn install(project: &Project, built: &Path) -> Result<()> {
 
 pub fn module_tree(project: &Project) -> PathBuf {
     project.installed(MODULE_TREE)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn options_that_kconfig_overrode_are_found() {
-        let options = "# A comment\nCONFIG_KEPT=y\nCONFIG_DROPPED=y\nCONFIG_COUNT=64\n\
-                       # CONFIG_HIDDEN is not set\n# CONFIG_SELECTED is not set\n";
-        let config = "CONFIG_KEPT=y\nCONFIG_COUNT=8\nCONFIG_SELECTED=y\n";
-        let expected = [
-            "CONFIG_DROPPED=y",
-            "CONFIG_COUNT=64",
-            "# CONFIG_SELECTED is not set",
-        ];
-        assert_eq!(not_honoured(options, config), expected);
-    }
 }

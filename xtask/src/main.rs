@@ -8,6 +8,8 @@ mod files;
 mod fixtures;
 mod headers;
 mod initrd;
+mod kbuild;
+mod kvm;
 mod lint;
 mod linux;
 mod overlay;
@@ -20,6 +22,7 @@ mod project;
 mod qemu;
 mod rust;
 mod series;
+mod series_check;
 mod setup;
 mod tour;
 mod trusted_lines;
@@ -77,8 +80,22 @@ enum Task {
         /// Only these
         linters: Vec<Linter>,
     },
-    /// Write Veil's changes to DIR/guest-linux/ and DIR/qemu/, each a series for `git am`
+    /// Write Veil's changes to DIR/guest-linux/, DIR/kvm/ and DIR/qemu/, each a series for `git am`
     Patches { dir: PathBuf },
+    /// Try both series for Linux on two releases: `git am`, checkpatch, and a build with W=1
+    CheckPatches,
+    /// Build the patched kernel for an SEV-SNP host, as Debian packages in target/dist/
+    HostKernel(kvm::HostKernel),
+    /// Make a tarball and Debian packages of the install tree, in target/dist/
+    Dist(package::Contents),
+    /// Copy the install tree, with manual pages and shell completions, to a folder
+    Install {
+        /// Such as /usr/local or ~/.local
+        #[arg(long, value_name = "DIR")]
+        prefix: PathBuf,
+        #[command(flatten)]
+        contents: package::Contents,
+    },
 }
 
 fn main() -> ExitCode {
@@ -111,7 +128,14 @@ fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
             lint::run(project, Linter::value_variants())
         }
         Task::Lint { linters } => lint::run(project, &linters),
-        Task::Patches { dir } => series::export(project, &dir),
+        Task::Patches { dir } => series::export(project, &dir)?.iter().try_for_each(|out| {
+            println!("{}: {} patches", out.display(), series::patches(out)?.len());
+            Ok(())
+        }),
+        Task::CheckPatches => series_check::run(project),
+        Task::HostKernel(options) => kvm::build_host_kernel(project, &options),
+        Task::Dist(contents) => package::dist(project, &contents),
+        Task::Install { prefix, contents } => package::install(project, &contents, &prefix),
     }
 }
 
@@ -129,7 +153,10 @@ fn run(project: &Project, arguments: Vec<OsString>) -> Result<()> {
 fn test(project: &Project, full: bool) -> Result<()> {
     let all = [&INSTALL_TREE[..], &[Part::Image, Part::Fixtures]].concat();
     parts::build(project, &all, Company::WithTests)?;
+    let for_hosts = [Part::GuestTools, Part::Packages, Part::Kunit];
+    parts::build(project, &for_hosts, Company::WithTests)?;
     if full {
+        series_check::run(project)?;
         let guests = [Part::Ovmf, Part::Debian, Part::GuestTools];
         parts::build(project, &guests, Company::WithTests)?;
     }

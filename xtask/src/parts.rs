@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::process::{CommandExt, cores};
 use crate::project::Project;
 use crate::rust::Company;
-use crate::{cache, debian, fixtures, initrd, linux, ovmf, qemu, rust, setup};
+use crate::{cache, debian, fixtures, initrd, kvm, linux, ovmf, package, qemu, rust, setup};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
@@ -27,6 +27,10 @@ pub enum Part {
     Image,
     /// What the tests need, in target/veil-test/, from the parts as they are installed
     Fixtures,
+    /// A tiny kernel with the KUnit tests of KVM's rules, in target/veil-test/
+    Kunit,
+    /// The packages and an installation, in target/veil-test/, from the parts as they are installed
+    Packages,
     /// OVMF, for projects that set guest.ovmf. It is built only when asked for
     Ovmf,
     /// What only the tests of --full need: a Debian root disk, and Debian's own OVMF
@@ -47,7 +51,8 @@ impl Part {
         match self {
             Self::Emulator => qemu::PACKAGES,
             Self::Linux => linux::PACKAGES,
-            Self::GuestTools => crate::package::PACKAGES,
+            Self::GuestTools | Self::Packages => package::PACKAGES,
+            Self::Kunit => kvm::KUNIT_PACKAGES,
             Self::Fixtures => fixtures::PACKAGES,
             Self::Ovmf => ovmf::PACKAGES,
             Self::Debian => debian::PACKAGES,
@@ -73,6 +78,7 @@ impl Part {
             Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
             Self::Emulator => (12, cached("qemu")),
             Self::Linux => (24, cached("linux")),
+            Self::Kunit => (4, cached("kunit")),
             Self::Ovmf => (3, cached("ovmf")),
             Self::Debian => (2, cached("debian-root")),
             _ => (0, true),
@@ -94,7 +100,9 @@ pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> 
         Part::Initrd => initrd::build(project),
         Part::Emulator => qemu::build(project),
         Part::Linux => linux::build(project),
-        Part::GuestTools => crate::package::guest_tools::build(project),
+        Part::GuestTools => package::guest_tools::build(project),
+        Part::Kunit => kvm::build_kunit(project),
+        Part::Packages => package::build_fixtures(project),
         Part::Image => build_image(project),
         Part::Fixtures => fixtures::build(project),
         Part::Ovmf => ovmf::build(project),

@@ -1,6 +1,6 @@
-//! Exports Veil's changes to Linux and QEMU as series for `git am`.
+//! Exports Veil's changes to Linux, KVM and QEMU as series for `git am`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -8,16 +8,21 @@ use anyhow::{Context, Result, ensure};
 use crate::overlay::Overlay;
 use crate::process::CommandExt;
 use crate::project::Project;
-use crate::{files, linux, qemu};
+use crate::work_tree::WorkTree;
+use crate::{files, kvm, linux, qemu};
 
 const LINUX_MESSAGE: &str = "virt: Add the files of Veil's guest support\n\n\
+    Nothing builds them yet. The patches that follow hook them in.";
+const KVM_MESSAGE: &str = "KVM: SEV: Add the files for SEV-SNP guests with several VMPLs\n\n\
     Nothing builds them yet. The patches that follow hook them in.";
 const QEMU_MESSAGE: &str = "target/i386: Add the files of Veil's SEV-SNP emulation\n\n\
     Nothing builds them yet. The patches that follow hook them in.";
 
-pub fn export(project: &Project, folder: &Path) -> Result<()> {
+/// Returns the folder of each series.
+pub fn export(project: &Project, folder: &Path) -> Result<Vec<PathBuf>> {
     let all = [
         ("guest-linux", linux::overlay(project)?, LINUX_MESSAGE),
+        ("kvm", kvm::overlay(project)?, KVM_MESSAGE),
         ("qemu", qemu::overlay(project)?, QEMU_MESSAGE),
     ];
     for (name, _, _) in &all {
@@ -26,12 +31,36 @@ pub fn export(project: &Project, folder: &Path) -> Result<()> {
         let empty = files::list(&out)?.is_empty();
         ensure!(empty, "{} is not empty: remove it first", out.display());
     }
-    for (name, overlay, message) in all {
+    let write_one = |(name, overlay, message)| {
         let out = folder.join(name);
-        write(&overlay, message, &out)?;
-        println!("{}: {} patches", out.display(), overlay.patches.len() + 1);
-    }
-    Ok(())
+        write(&overlay, message, &out).map(|()| out)
+    };
+    all.into_iter().map(write_one).collect()
+}
+
+/// The files of an exported series, in order.
+pub fn patches(series: &Path) -> Result<Vec<PathBuf>> {
+    let names = files::list(series)?.into_iter();
+    Ok(names.map(|name| series.join(name)).collect())
+}
+
+/// Applies the export of `overlay` to upstream's files with `git am`, and checks that this gives
+/// what the build compiles.
+pub fn check_with_git_am(tree: &WorkTree, overlay: &Overlay, series: &Path) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [by_am, by_build] = ["am", "build"].map(|name| folder.path().join(name));
+    let originals = tree.originals_of(overlay)?;
+    files::mirror(&originals, &by_am)?;
+    files::mirror(&originals, &by_build)?;
+
+    git(&by_am).arg("init").read()?;
+    git(&by_am).args(["add", "--force", "."]).read()?;
+    git(&by_am).args(["commit", "-m", "Upstream"]).read()?;
+    git(&by_am).arg("am").args(patches(series)?).read()?;
+    overlay.apply(&by_build)?;
+    let mut diff = Command::new("diff");
+    diff.args(["-r", "--exclude=.git"]).args([by_am, by_build]);
+    diff.read().map(drop)
 }
 
 /// The new files come first, in one patch, so that the tree builds at every step.
@@ -82,30 +111,14 @@ fn git(folder: &Path) -> Command {
 mod tests {
     use super::*;
     use crate::project::Sources;
-    use crate::work_tree::{Tarball, WorkTree};
+    use crate::work_tree::Tarball;
 
-    /// Applies the exported series to upstream's files, and compares with what the build compiles.
     fn check(name: &str, tree: &str, tarball: &Tarball, overlay: &Overlay) -> Result<()> {
         let project = Project::locate(Sources::default())?;
         let folder = tempfile::tempdir()?;
-        let [series, by_am, by_build] = ["out", "am", "build"].map(|name| folder.path().join(name));
-        export(&project, &series)?;
+        export(&project, folder.path())?;
         let tree = WorkTree::open(&project, tree, tarball)?;
-        let originals = tree.originals_of(overlay)?;
-        files::mirror(&originals, &by_am)?;
-        files::mirror(&originals, &by_build)?;
-        overlay.apply(&by_build)?;
-
-        git(&by_am).arg("init").read()?;
-        git(&by_am).args(["add", "--force", "."]).read()?;
-        git(&by_am).args(["commit", "-m", "Upstream"]).read()?;
-        let series = series.join(name);
-        let patches = files::list(&series)?.into_iter();
-        let patches = patches.map(|patch| series.join(patch));
-        git(&by_am).arg("am").args(patches).read()?;
-        let mut diff = Command::new("diff");
-        diff.args(["-r", "--exclude=.git"]).args([by_am, by_build]);
-        diff.read().map(drop)
+        check_with_git_am(&tree, overlay, &folder.path().join(name))
     }
 
     #[test]
@@ -113,6 +126,13 @@ mod tests {
         let project = &Project::locate(Sources::default())?;
         let (tarball, overlay) = (linux::tarball(project)?, linux::overlay(project)?);
         check("guest-linux", "linux", &tarball, &overlay)
+    }
+
+    #[test]
+    fn git_am_makes_the_kvm_that_we_build() -> Result<()> {
+        let project = &Project::locate(Sources::default())?;
+        let (tarball, overlay) = (linux::tarball(project)?, kvm::overlay(project)?);
+        check("kvm", "kvm", &tarball, &overlay)
     }
 
     #[test]

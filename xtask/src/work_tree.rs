@@ -93,7 +93,6 @@ impl WorkTree {
     }
 
     /// A folder with the tarball's versions of at least the files that `overlay` patches.
-    #[cfg(test)]
     pub fn originals_of(&self, overlay: &Overlay) -> Result<PathBuf> {
         self.save_originals(overlay.touched()?)?;
         Ok(self.originals())

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{VERSION, gzip};
+use super::VERSION;
 use crate::files;
 use crate::process::CommandExt;
 
@@ -28,7 +28,9 @@ impl Deb<'_> {
 
     pub fn build(&self, root: &Path, out: &Path) -> Result<()> {
         for page in files::list(&root.join("usr/share/man"))? {
-            gzip(&root.join("usr/share/man").join(page))?;
+            let mut gzip = Command::new("gzip");
+            gzip.args(["--no-name", "--best"]);
+            gzip.arg(root.join("usr/share/man").join(page)).read()?;
         }
         let mut bytes = 0;
         for name in files::list(root)? {

@@ -29,7 +29,7 @@ use crate::complain;
 
 /// The measured `guest.run`.
 const RUN_SCRIPT: &str = "/etc/veil/run";
-/// As /etc/veil/switch-root names it.
+/// As /etc/veil/switch-root.sh names it.
 const AGENT_UNIT: &str = "veil-agent.service";
 /// How long a command may take over a signal from the host.
 const SIGNAL_GRACE: Duration = Duration::from_secs(2);

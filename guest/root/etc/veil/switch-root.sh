@@ -35,8 +35,9 @@ mkdir $kept
 modules=/lib/modules/$(uname -r)
 if [ -d "$modules" ]; then
 	cp -a /lib/modules /bin/busybox $kept/
-	if ! chroot $new /run/veil/busybox sh -c "[ -d $modules ] ||
-		{ mkdir -p /lib/modules && mount --bind /run/veil/modules /lib/modules; }"; then
+	inside() { chroot $new /run/veil/busybox "$@"; }
+	if ! inside test -d "$modules" &&
+		! { inside mkdir -p /lib/modules && inside mount --bind /run/veil/modules /lib/modules; }; then
 		echo "veil: the root disk has no /lib/modules, so no more modules can load" >&2
 	fi
 	rm $kept/busybox

@@ -1,7 +1,7 @@
 //! `veilctl attest` against running VMs, and through a relay of the test's own that lies.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::mpsc;
 use std::thread;
@@ -283,6 +283,58 @@ fn a_host_that_supplies_no_certificates_needs_certs() {
         ask.to_str().unwrap(),
     ])
     .success();
+}
+
+#[test]
+fn any_of_several_digests_is_accepted() {
+    let vm = Vm::shared();
+    let (running, other) = (built_digest(vm.project(), &[]), "ab".repeat(48));
+    let next_release = ["attest", "--set", "log.size=2M"];
+    vm.veilctl(next_release).ends_with(1, "another image");
+    let accepted = format!("policy.digests={other},{running}");
+    let with_policy = [&next_release[..], &["--set", &accepted]].concat();
+    assert!(vm.veilctl(&with_policy).success().contains(&running));
+    let only_other = [&with_policy[..], &["--digest", &other]].concat();
+    vm.veilctl(&only_other).ends_with(1, "another image");
+    vm.veilctl([&only_other[..], &["--digest", &running]].concat())
+        .success();
+}
+
+/// The verifier's sample chain certifies the emulator's chip too, and has revocation lists.
+#[test]
+fn revocation_lists_come_from_files_or_from_the_key_service() {
+    let vm = Vm::shared();
+    let samples = checkout().join("tools/verifier/tests/samples/chain");
+    let sample = |name: &str| samples.join(name).display().to_string();
+    let chain = ["vcek.pem", "ask.pem", "root.pem"].map(|name| fs::read(sample(name)).unwrap());
+    fs::write(vm.project().file("chain.pem"), chain.concat()).unwrap();
+    let cache = tempfile::tempdir().unwrap();
+    let attest = |options: &[&str]| {
+        let mut attest = vm.veilctl_command(["attest", "--certs", "chain.pem"]);
+        attest.args(options).env("VEIL_CACHE", cache.path());
+        attest
+    };
+    let with_list = |name| Outcome::of(attest(&["--crl", &sample(name)]));
+    assert!(with_list("clean.crl").success().contains("list of 2024"));
+    with_list("ask-revoked.crl").ends_with(1, "was revoked");
+    with_list("expired.crl").ends_with(1, "list expired");
+
+    // It answers once, so the second refusal comes from the cache.
+    let service = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let url = format!("http://{}", service.local_addr().unwrap());
+    let list = fs::read(sample("ask-revoked.crl")).unwrap();
+    thread::spawn(move || {
+        let (mut client, _) = service.accept().unwrap();
+        let lines = BufReader::new(&client).lines().map(Result::unwrap);
+        let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+        assert_eq!(request[0], "GET /vcek/v1/Milan/crl HTTP/1.1");
+        let answer = [b"HTTP/1.0 200 OK\r\n\r\n", &list[..]].concat();
+        client.write_all(&answer).unwrap();
+    });
+    let setting = format!("policy.key_service={url}");
+    for options in [["--key-service", &url], ["--set", &setting]] {
+        Outcome::of(attest(&options)).ends_with(1, "was revoked");
+    }
 }
 
 #[test]

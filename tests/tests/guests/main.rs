@@ -1,0 +1,51 @@
+//! Real guests: root disks, dm-verity and OVMF. Most need what only `--full` builds, and are
+//! reported as ignored without it.
+
+mod debian;
+mod disk;
+mod ovmf;
+
+use std::path::PathBuf;
+
+use libtest_mimic::{Arguments, Trial};
+use serde_json::Value;
+use veil_tests::{Vm, checkout};
+
+/// The status of `veilctl run` when the VM ends before its command.
+const ENDED_FIRST: i32 = 123;
+
+macro_rules! trials {
+    ($($module:ident::$test:ident,)*) => {
+        [$(Trial::test(stringify!($module::$test).replace(' ', ""), || {
+            $module::$test();
+            Ok(())
+        }),)*]
+    };
+}
+
+fn main() {
+    let quick = trials![disk::a_root_disk_boots_under_dm_verity_and_a_changed_block_is_refused,];
+    let long = trials![
+        debian::boots_directly_with_every_service,
+        debian::boots_through_ovmf_with_every_service,
+        debian::a_changed_block_of_systemd_is_refused,
+        ovmf::linux_gets_only_the_loaders_tables_and_every_vcpu_and_all_memory,
+        ovmf::only_the_measured_kernel_initrd_and_command_line_boot,
+        ovmf::a_boot_file_of_another_name_is_refused,
+        ovmf::it_also_starts_a_guest_without_the_monitor,
+        ovmf::debians_own_starts_linux_at_vmpl3_and_attest_warns,
+    ];
+    let long = long.map(|trial| trial.with_ignored_flag(!veil_tests::full()));
+    let all = quick.into_iter().chain(long).collect();
+    libtest_mimic::run(&Arguments::from_args(), all).exit();
+}
+
+fn fixture(name: &str) -> PathBuf {
+    let path = checkout().join("target/veil-test/debian").join(name);
+    assert!(path.exists(), "run `cargo xtask build debian` first");
+    path
+}
+
+fn attest(vm: &Vm) -> Value {
+    serde_json::from_str(&vm.veilctl(["attest", "--json"]).success()).unwrap()
+}

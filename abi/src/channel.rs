@@ -29,7 +29,7 @@ pub const MAX_REPLY: usize = SEALED_ROOM - size_of::<Status>();
 
 /// From the owner: a [`Nonce`].
 pub const KIND_HELLO: u8 = 1;
-/// From the VM: an [`Offer`], then the host's certificate table without its trailing zeros.
+/// From the VM: an [`Offer`], then the host's certificate table as far as its entries reach.
 pub const KIND_OFFER: u8 = 2;
 /// From the owner: a [`Proof`].
 pub const KIND_PROOF: u8 = 3;

@@ -116,7 +116,7 @@ impl Offered<'_> {
         &self.offer.report
     }
 
-    /// The host's certificate table, without its trailing zeros.
+    /// The host's certificate table, as far as its entries reach.
     pub fn certificates(&self) -> &[u8] {
         self.certificates
     }

@@ -39,12 +39,10 @@ impl<'a> Server<'a> {
         owner: &'a PublicKey,
         readers: &'a [PublicKey],
     ) -> Self {
-        let table = &certificates[..certificates.len().min(MAX_CERTIFICATE_TABLE)];
-        let used = table.iter().rposition(|&byte| byte != 0);
         Self {
             identity,
             report,
-            certificates: &table[..used.map_or(0, |last| last + 1)],
+            certificates: &certificates[..certificates.len().min(MAX_CERTIFICATE_TABLE)],
             owner,
             readers: &readers[..readers.len().min(MAX_READER_KEYS)],
             sessions: const { SpinMutex::new(Sessions::new()) },

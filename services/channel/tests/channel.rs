@@ -67,7 +67,7 @@ struct Vm {
 
 impl Vm {
     fn new() -> Self {
-        Self::with_certificates(b"certificates\0\0\0")
+        Self::with_certificates(b"certificates\0")
     }
 
     fn with_certificates(table: &'static [u8]) -> Self {
@@ -193,7 +193,7 @@ fn the_offer_carries_the_evidence() {
     let offered = greeting.receive(&offer).unwrap();
     assert_eq!(offered.attested_key(), IDENTITY.public_key());
     assert_eq!(offered.report(), &[7; REPORT_SIZE]);
-    assert_eq!(offered.certificates(), b"certificates");
+    assert_eq!(offered.certificates(), b"certificates\0");
 
     let offer = Vm::with_certificates(&[1; 2 * MAX_FRAME]).answer(&hello);
     assert_eq!(

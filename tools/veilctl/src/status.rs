@@ -11,12 +11,8 @@ pub struct Status(pub BTreeMap<String, BTreeMap<String, String>>);
 
 impl Status {
     pub fn fetch(connection: &mut Connection) -> Result<Self> {
-        let mut status = Self::parse(&connection.call(SERVICE_HOST, HOST_STATUS, &[])?);
-        // The host answers calls too, but does not count itself as a service.
-        let host = status.0.entry("host".into()).or_default();
-        host.insert("id".into(), SERVICE_HOST.to_string());
-        host.insert("state".into(), "on".into());
-        Ok(status)
+        let reply = connection.call(SERVICE_HOST, HOST_STATUS, &[])?;
+        Ok(Self::parse(&reply))
     }
 
     fn parse(reply: &[u8]) -> Self {

@@ -54,8 +54,9 @@ impl Session {
             loop {
                 match receiver.receive(&mut port) {
                     Ok(control) => {
+                        // Not queued, or standard input could overtake it.
                         if let Some(request) = request.take() {
-                            receiver.send(Control::Start(request));
+                            let _ = Control::Start(request).write_to(port.get_mut());
                         }
                         sender.send(Event::Agent(control))?;
                     }

@@ -9,6 +9,7 @@ use veil_tests::{Hostile, Project, Vm, checkout, install_tree};
 use crate::disk::{self, DISK};
 use crate::{ENDED_FIRST, attest, fixture};
 
+const GUEST_TOOLS: &str = "share/veil/guest/veil-guest-tools.deb";
 /// Also makes the places that a read-only root cannot make later.
 const INSTALL: &str = "set -e
     dpkg -i /mnt/share/tools.deb
@@ -23,19 +24,31 @@ struct Sealed {
     command_line: String,
 }
 
-/// One boot with a writable root sets the disk up for all others.
+/// One boot with a writable root sets the disk up for all others, and for later runs.
 static SEALED: LazyLock<Sealed> = LazyLock::new(|| {
     let folder = checkout().join("target/veil-test/debian/sealed");
-    fs::create_dir_all(&folder).unwrap();
-    let disk = folder.join(DISK);
-    fs::copy(fixture(DISK), &disk).unwrap();
-    let project = Project::new();
-    let package = install_tree().join("share/veil/guest/veil-guest-tools.deb");
-    fs::copy(package, project.share().join("tools.deb")).unwrap();
-    let writable = "guest.command_line=root=/dev/vda rw";
-    let options = ["--set", writable, "--disk", disk.to_str().unwrap()];
-    project.run_script(options, INSTALL).success();
-    let command_line = format!("guest.command_line={}", disk::seal(&folder));
+    let (disk, stamp) = (folder.join(DISK), folder.join("made-from"));
+    let package = fs::read(install_tree().join(GUEST_TOOLS)).unwrap();
+    let source = fixture(DISK).canonicalize().unwrap();
+    let inputs = [
+        format!("{}{INSTALL}", source.display()).as_bytes(),
+        &package,
+    ]
+    .concat();
+    if !fs::read(&stamp).is_ok_and(|old| old == inputs) {
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir_all(&folder).unwrap();
+        fs::copy(source, &disk).unwrap();
+        let project = Project::new();
+        fs::write(project.share().join("tools.deb"), package).unwrap();
+        let writable = "guest.command_line=root=/dev/vda rw";
+        let options = ["--set", writable, "--disk", disk.to_str().unwrap()];
+        project.run_script(options, INSTALL).success();
+        fs::write(folder.join("words"), disk::seal(&folder)).unwrap();
+        fs::write(stamp, inputs).unwrap();
+    }
+    let words = fs::read_to_string(folder.join("words")).unwrap();
+    let command_line = format!("guest.command_line={words}");
     Sealed { disk, command_line }
 });
 

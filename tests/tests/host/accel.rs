@@ -39,19 +39,17 @@ fn doctor_and_run_agree_on_whether_kvm_can_be_used() {
 #[test]
 fn the_printed_command_boots_the_vm_without_veilctl() {
     let project = Project::new();
-    let script = "echo \"<2>it's running\" >/dev/kmsg; poweroff -f\n";
-    std::fs::write(project.file("goodbye.sh"), script).unwrap();
     let printed = project.veilctl([
         "run",
         "--accel=emulator",
         "--print-command",
         "--set=guest.host_access=false",
-        "--set=guest.run=goodbye.sh",
+        "--set=guest.run=echo the guest runs; sleep 1; poweroff -f",
     ]);
     printed.ends_with(0, "in the SEV-SNP emulator");
     let booted = shell(&printed.text());
     booted.ends_with(0, r#""event":"power-off""#);
-    assert!(booted.text().contains("it's running"), "{booted:?}");
+    assert!(booted.text().contains("the guest runs"), "{booted:?}");
 }
 
 /// QEMU makes its objects before it opens KVM, so that much can be tried on any machine.

@@ -22,6 +22,9 @@ const HIDE: &str = r#"
     done
     shift; exec "$@""#;
 
+/// Without VEIL_ENCLAVE=off, what veil-cc links runs in an enclave or not at all.
+const HELLO: &str = "#include <stdio.h>\nint main(void) { puts(\"from an enclave\"); }\n";
+
 struct User {
     home: TempDir,
     /// Where Veil is installed.
@@ -73,12 +76,15 @@ impl User {
     fn uses_a_vm(&self) {
         let hidden = format!("id -u; ls -A '{}'", checkout().display());
         assert_eq!(self.sh(&hidden).text(), format!("{NOBODY}\n"));
-        self.sh("veilctl init demo").success();
+        fs::write(self.home.path().join("hello.c"), HELLO).unwrap();
+        self.sh("veilctl init demo; mkdir demo/share; veil-cc hello.c -o demo/share/hello")
+            .success();
 
         let (port, limit) = (free_port(), time_limit().as_secs());
         let vm = self.start(&format!(
-            "cd demo; exec veilctl run --accel emulator --timeout {limit} --port {port} -- \
-             sh -ec 'veil status; auditctl -m packaged; echo ready; cat'"
+            "cd demo; exec veilctl run --accel emulator --timeout {limit} --port {port} \
+             --share share -- sh -ec 'veil status; /mnt/share/hello; \
+             auditctl -m packaged; echo ready; cat'"
         ));
         vm.wait_for_output("ready");
         let fetch =
@@ -86,7 +92,9 @@ impl User {
         let records = self.sh(&fetch).success();
         assert!(records.contains("packaged"), "{records}");
         let status = vm.wait().success();
-        assert!(status.contains("kci") && status.contains("log"), "{status}");
+        for words in ["kci", "log", "from an enclave"] {
+            assert!(status.contains(words), "{status}");
+        }
     }
 
     fn finds_the_documents(&self) {

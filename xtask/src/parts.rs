@@ -8,7 +8,9 @@ use crate::process::{CommandExt, cores};
 use crate::project::Project;
 use crate::rust::Company;
 use crate::workloads::posix::{self, Extent};
-use crate::{cache, fixtures, initrd, linux, qemu, rust, sdk, setup, workloads};
+use crate::{
+    cache, debian, fixtures, initrd, kvm, linux, ovmf, package, qemu, rust, sdk, setup, workloads,
+};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
@@ -24,6 +26,8 @@ pub enum Part {
     Emulator,
     /// The guest kernel, and the tree for building its modules
     Linux,
+    /// The Debian package of `veil` and the relay's unit, for a guest's own root disk
+    GuestTools,
     /// The scratch project and its IGVM image, from the parts as they are installed
     Image,
     /// What the tests need, in target/veil-test/, from the parts as they are installed
@@ -34,6 +38,14 @@ pub enum Part {
     PosixSample,
     /// All of the POSIX test suite, likewise
     PosixAll,
+    /// A tiny kernel with the KUnit tests of KVM's rules, in target/veil-test/
+    Kunit,
+    /// The packages and an installation, in target/veil-test/, from the parts as they are installed
+    Packages,
+    /// OVMF, for projects that set guest.ovmf. It is built only when asked for
+    Ovmf,
+    /// What only the tests of --full need: a Debian root disk, and Debian's own OVMF
+    Debian,
 }
 
 /// Our own code comes first, so that a mistake in it shows before the long builds.
@@ -52,8 +64,12 @@ impl Part {
             Self::Sdk => sdk::PACKAGES,
             Self::Emulator => qemu::PACKAGES,
             Self::Linux => linux::PACKAGES,
+            Self::GuestTools | Self::Packages => package::PACKAGES,
+            Self::Kunit => kvm::KUNIT_PACKAGES,
             Self::Fixtures => fixtures::PACKAGES,
             Self::Workloads | Self::PosixSample | Self::PosixAll => workloads::PACKAGES,
+            Self::Ovmf => ovmf::PACKAGES,
+            Self::Debian => debian::PACKAGES,
             _ => &[],
         }
     }
@@ -61,7 +77,7 @@ impl Part {
     fn rust_target(self) -> Option<&'static str> {
         match self {
             Self::Firmware | Self::Sdk => Some(rust::FIRMWARE_TARGET),
-            Self::Initrd => Some(rust::GUEST_TARGET),
+            Self::Initrd | Self::GuestTools => Some(rust::GUEST_TARGET),
             _ => None,
         }
     }
@@ -79,7 +95,10 @@ impl Part {
             Self::Linux => (24, cached("linux")),
             Self::Workloads => (5, cached("workload-memcached")),
             Self::PosixAll => (4, cached("posix-all")),
-            Self::Image | Self::Fixtures | Self::PosixSample => (0, true),
+            Self::Kunit => (4, cached("kunit")),
+            Self::Ovmf => (3, cached("ovmf")),
+            Self::Debian => (2, cached("debian-root")),
+            _ => (0, true),
         };
         if built { 0 } else { minutes }
     }
@@ -99,11 +118,16 @@ pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> 
         Part::Initrd => initrd::build(project),
         Part::Emulator => qemu::build(project),
         Part::Linux => linux::build(project),
+        Part::GuestTools => package::guest_tools::build(project),
+        Part::Kunit => kvm::build_kunit(project),
+        Part::Packages => package::build_fixtures(project),
         Part::Image => build_image(project),
         Part::Fixtures => fixtures::build(project),
         Part::Workloads => workloads::build(project),
         Part::PosixSample => posix::build(project, Extent::Sample),
         Part::PosixAll => posix::build(project, Extent::All),
+        Part::Ovmf => ovmf::build(project),
+        Part::Debian => debian::build(project),
     })
 }
 

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use veil_abi::call::{MAX_PAYLOAD, SERVICE_HOST};
+use veil_abi::call::MAX_PAYLOAD;
 
 use crate::device::Device;
 use crate::status::Status;
@@ -47,6 +47,9 @@ enum Command {
         #[arg(long)]
         agent: bool,
     },
+    /// Run the command that the host sends, as a service of systemd
+    #[command(hide = true)]
+    Agent,
 }
 
 fn main() -> ExitCode {
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Run(options) => return run::run(&options),
         Command::Relay => relay::run(),
         Command::Init { agent } => init::run(agent),
+        Command::Agent => init::run_as_service(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -92,7 +96,6 @@ fn make_call(service: &str, call: u32) -> Result<()> {
     let device = Device::open()?;
     let id = match parse_number(service) {
         Ok(id) => id,
-        Err(_) if service == "host" => SERVICE_HOST,
         Err(_) => Status::fetch(&device)?.service_id(service)?,
     };
     let mut request = Vec::new();

@@ -4,13 +4,16 @@
 
 #![forbid(unsafe_code)]
 
+mod bundle;
 mod certificates;
 mod chain;
 mod connection;
 mod enclave;
 mod error;
 mod evidence;
+mod key_service;
 mod report;
+mod revocation;
 mod tcb;
 mod text;
 mod transport;
@@ -22,7 +25,9 @@ pub use connection::{Connection, Target};
 pub use enclave::verify_enclave;
 pub use error::Error;
 pub use evidence::{Attested, Evidence, Expectations};
+pub use key_service::KeyService;
 pub use report::{Report, SigningKey};
+pub use revocation::{RevocationList, read_revocation_lists};
 pub use tcb::Tcb;
 pub use text::printable;
 pub use transport::{Endpoint, Framing};

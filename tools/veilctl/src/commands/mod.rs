@@ -3,6 +3,7 @@
 pub mod attest;
 pub mod build;
 pub mod call;
+pub mod doctor;
 pub mod enclave;
 pub mod files;
 pub mod init;

@@ -1,0 +1,76 @@
+# shellcheck shell=sh
+# Sourced by /init when the measured command line has root=. Makes that disk the root, and starts
+# its init. Any failure ends the first process, and so the VM: nothing else is tried.
+# The arguments are those of `veil init`.
+
+fail() {
+	echo "veil: $*" >&2
+	exit 1
+}
+
+access=ro flags='' type=ext4 init=/sbin/init
+for word in ${command_line:?}; do
+	case $word in
+	ro | rw) access=$word ;;
+	rootflags=*) flags=,${word#*=} ;;
+	rootfstype=*) type=${word#*=} ;;
+	init=*) init=${word#*=} ;;
+	esac
+done
+set +f
+
+new=/mnt/root
+mkdir -p $new
+case ${root:?} in
+/dev/*) device=$root ;;
+*) device=$(findfs "$root") ;;
+esac
+[ -b "$device" ] || fail "root=$root: there is no such disk"
+mount -t "$type" -o "$access$flags" "$device" $new || fail "root=$root: cannot mount it as $type"
+mount -t tmpfs -o nosuid,nodev,mode=755 tmpfs $new/run || fail "root=$root: it has no /run"
+kept=$new/run/veil
+mkdir $kept
+
+# The signed modules. The disk's /lib may be a link that only makes sense inside it.
+modules=/lib/modules/$(uname -r)
+if [ -d "$modules" ]; then
+	cp -a /lib/modules /bin/busybox $kept/
+	inside() { chroot $new /run/veil/busybox "$@"; }
+	if ! inside test -d "$modules" &&
+		! { inside mkdir -p /lib/modules && inside mount --bind /run/veil/modules /lib/modules; }; then
+		echo "veil: the root disk has no /lib/modules, so no more modules can load" >&2
+	fi
+	rm $kept/busybox
+fi
+
+# service NAME COMMAND: has systemd run it once the system is up.
+service() {
+	units=$new/run/systemd/system
+	mkdir -p $units/multi-user.target.wants
+	ln -s "../$1.service" $units/multi-user.target.wants/
+	cat >"$units/$1.service" <<-END
+		[Unit]
+		After=multi-user.target
+
+		[Service]
+		ExecStart=$2
+		Environment=HOME=/root
+		WorkingDirectory=-/root
+		StandardOutput=journal+console
+		RemainAfterExit=yes
+	END
+}
+
+if [ -e /etc/veil/run ]; then
+	cp /etc/veil/run $kept/
+	service veil-run '/bin/sh /run/veil/run'
+fi
+if [ "$1" = --agent ]; then
+	cp /usr/bin/veil $kept/
+	service veil-agent '/run/veil/veil agent'
+fi
+
+for folder in /dev /proc /sys; do
+	mount --move $folder $new$folder || fail "root=$root: it has no $folder"
+done
+exec switch_root $new "$init"

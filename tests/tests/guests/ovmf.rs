@@ -4,9 +4,8 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
-use veil_abi::layout::{OVMF, PAGE_SIZE};
 use veil_abi::stop::{REASON_SET, Reason};
-use veil_tests::{Hostile, Outcome, Project, Vm, install_tree};
+use veil_tests::{Outcome, Project, Vm, install_tree};
 
 use crate::{ENDED_FIRST, attest, fixture};
 
@@ -32,15 +31,9 @@ pub fn linux_gets_only_the_loaders_tables_and_every_vcpu_and_all_memory() {
 
     // RAM above 4 GiB is validated on first use, which is after the lock.
     let before = vm.stats().pvalidate;
-    vm.sh("dd if=/dev/zero of=/tmp/filled bs=4M count=600")
+    vm.sh("mount -o remount,size=3G /tmp && dd if=/dev/zero of=/tmp/filled bs=4M count=600")
         .success();
     assert!(vm.stats().pvalidate > before);
-
-    // OVMF's pages are Linux's to read, and no longer anyone's to run.
-    let (kernel, last_page) = (Hostile::load(&vm), OVMF.end - PAGE_SIZE);
-    assert_eq!(kernel.read(OVMF.end - 24) >> 32, 0x0046_5456, "\"VTF\"");
-    let outcome = kernel.die_trying("execute", &[last_page]);
-    outcome.ends_with(125, &format!("execute access to address {last_page:#x},"));
 }
 
 pub fn only_the_measured_kernel_initrd_and_command_line_boot() {

@@ -8,7 +8,7 @@ use crate::entry::Frame;
 use crate::errno::{self, EINVAL, ENOSYS, INTERRUPTED, NOT_STARTED, Result, require};
 use crate::{
     clock, debug, end, fork, forward, futex, memory, program, programs, random, signal, thread,
-    user, veil_calls,
+    timers, user, veil_calls,
 };
 
 const VEIL_CALLS: core::ops::Range<u32> = 0x5600..0x5700;
@@ -102,6 +102,8 @@ pub fn answer(call: &Call, frame: &mut Frame) -> Result {
         __NR_clock_settime | __NR_settimeofday | __NR_adjtimex | __NR_clock_adjtime => {
             clock::set(call)
         }
+        __NR_timer_create => timers::create(call),
+        __NR_timer_delete => timers::delete(call),
         __NR_getrandom => random::getrandom(a, b, c as u32),
         __NR_open => random::open(call, a, b),
         __NR_openat => random::open(call, b, c),

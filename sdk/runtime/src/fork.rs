@@ -21,7 +21,7 @@ use crate::errno::{EINVAL, ENOMEM, EPERM, Result, require};
 use crate::layout::{self, PAGE};
 use crate::sync::{self, Word};
 use crate::thread::{self, CloneArguments};
-use crate::{cpu, futex, gate, outside, program, user};
+use crate::{cpu, futex, gate, outside, program, timers, user};
 
 /// In the child of a `vfork`: its parent's stack pointer, and the page that the two share.
 static PARENT_STACK: Word = Word::new(0);
@@ -86,6 +86,7 @@ fn fork(frame: &mut Frame, arguments: &CloneArguments) -> Result {
     program::PROCESS.set(thread.id.get());
     PARENT_STACK.set(0);
     futex::forget_waiters();
+    timers::forget();
     thread.futex.reset();
     let place = |flag| arguments.given(flag, arguments.child_id_at);
     thread.clear_id_at.set(place(CLONE_CHILD_CLEARTID));

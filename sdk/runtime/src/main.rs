@@ -32,6 +32,7 @@ mod random;
 mod signal;
 mod sync;
 mod thread;
+mod timers;
 mod user;
 mod veil_calls;
 mod watch;

@@ -20,7 +20,8 @@ use crate::layout::PAGE;
 use crate::outside::{self, Data};
 use crate::sync::Word;
 use crate::{
-    cpu, debug, descriptors, end, fork, futex, heap, memory, programs, random, signal, thread, user,
+    cpu, debug, descriptors, end, fork, futex, heap, memory, programs, random, signal, thread,
+    timers, user,
 };
 
 /// The first stack follows Linux's limit within these bounds. The arguments do not count.
@@ -213,6 +214,7 @@ pub fn clear_for_exec() {
     futex::release_all_robust_locks();
     thread::end_others();
     futex::forget_waiters();
+    timers::delete_for_exec();
     descriptors::close_for_exec();
     signal::reset_for_exec();
     fork::release_parent();

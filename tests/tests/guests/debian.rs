@@ -86,6 +86,12 @@ fn boots_with_every_service(ovmf: &str, boot: &str) {
     vm.sh("until grep -q seen-twice /var/log/audit/audit.log; do sleep 1; done")
         .success();
 
+    vm.project()
+        .share_enclave("keeper", ["tests/tests/owners/keeper.c"]);
+    let sealed = "echo kept | /mnt/share/keeper seal 0 | /mnt/share/keeper unseal";
+    assert_eq!(vm.sh(sealed).success(), "kept\n");
+    assert_eq!(vm.sh("veil run echo inside").success(), "inside\n");
+
     vm.sh("modprobe tun").success();
     let unsigned = checkout().join("target/veil-test/subject.ko");
     fs::copy(unsigned, vm.project().share().join("unsigned.ko")).unwrap();

@@ -13,7 +13,14 @@ use crate::process::CommandExt;
 use crate::project::Project;
 use crate::{files, initrd, linux, progress};
 
-pub const PACKAGES: &[&str] = &["cpio", "cryptsetup-bin", "curl", "e2fsprogs", "gdb", "python3-venv"];
+pub const PACKAGES: &[&str] = &[
+    "cpio",
+    "cryptsetup-bin",
+    "curl",
+    "e2fsprogs",
+    "gdb",
+    "python3-venv",
+];
 
 /// An independent implementation of the launch digest.
 const MEASURING_TOOL: &str = "sev-snp-measure==0.0.13";

@@ -1,5 +1,5 @@
 //! How any process creates and runs an enclave. Each open file of [`PATH`](crate::device::PATH) can
-//! hold one, which ends when that file is released.
+//! hold one, which ends when that file is released, or with the address space that runs it.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 

@@ -164,7 +164,9 @@ fn run(slot: usize) -> ! {
             EXIT_YIELDED if value == veil_window::YIELD_FOR_ARENA => {
                 run.argument.store(arena::at(0), Relaxed);
             }
-            EXIT_YIELDED if value == veil_window::YIELD_FOR_CLIENT && client::is_served() => client::relay_input(),
+            EXIT_YIELDED if value == veil_window::YIELD_FOR_CLIENT && client::is_served() => {
+                client::relay_input()
+            }
             EXIT_YIELDED => run.argument.store(serve::serve(&mut own) as u64, Relaxed),
             EXIT_FORKED => own.fork.follow(slot, run.file.load(Relaxed), value),
             EXIT_ENDED => ending::follow(value),

@@ -127,13 +127,21 @@ pub struct VaultSettings {
 
 impl VaultSettings {
     pub fn to_bytes(self) -> Vec<u8> {
-        [self.input, self.output, self.memory].map(u64::to_le_bytes).concat()
+        [self.input, self.output, self.memory]
+            .map(u64::to_le_bytes)
+            .concat()
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (&[input, output, memory], []) = bytes.as_chunks() else { return None };
+        let (&[input, output, memory], []) = bytes.as_chunks() else {
+            return None;
+        };
         let [input, output, memory] = [input, output, memory].map(u64::from_le_bytes);
-        Some(Self { input, output, memory })
+        Some(Self {
+            input,
+            output,
+            memory,
+        })
     }
 }
 

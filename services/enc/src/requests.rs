@@ -24,10 +24,11 @@ pub fn finish(thread: Thread, result: u64) {
     thread.set_waiting(Waiting::Nothing);
 }
 
-fn first<T: FromBytes>(page: &Page) -> T {
-    let (value, _) = T::read_from_prefix(page)
-        .ok()
-        .expect("every request fits in a page");
+fn first<T: FromBytes + IntoBytes>(page: &Page) -> T {
+    let mut value = T::new_zeroed();
+    value
+        .as_mut_bytes()
+        .copy_from_slice(&page[..size_of::<T>()]);
     value
 }
 

@@ -152,7 +152,8 @@ impl Source {
             pinned: pinned.iter().map(|(path, it)| (&*path.0, &it.0)).collect(),
             protected: self.protected()?,
             // A vault's threads spin while they are idle, so it has only those that it asks for.
-            max_threads: (self.limits.threads.map(|it| it.get().into())).or((profile == Profile::Vault).then_some(1)),
+            max_threads: (self.limits.threads.map(|it| it.get().into()))
+                .or((profile == Profile::Vault).then_some(1)),
             max_memory: self.limits.memory.map(|it| it.0),
             confine: &confine,
             vault: &vault::compile(self.vault.as_ref(), profile)?,

@@ -6,8 +6,6 @@
 //! and an *index* of all names and of the tags that authenticate those files. It overwrites nothing
 //! that the previous index needs, so after any crash the directory is as it was after some change,
 //! and no earlier one than the last [`Volume::sync`].
-//!
-//! With no storage, the same tree is a file system in memory.
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -13,7 +13,7 @@ pub const MAX_WRITE: usize = 256 << 10;
 
 pub struct Volume {
     tree: Tree,
-    disk: Option<Disk>,
+    disk: Disk,
 }
 
 impl Volume {
@@ -22,15 +22,7 @@ impl Volume {
     pub fn stored(key: &Key, needs_state: bool) -> Self {
         Self {
             tree: Tree::new(),
-            disk: Some(Disk::new(key, needs_state)),
-        }
-    }
-
-    /// It never uses the storage that its methods are given.
-    pub fn in_memory() -> Self {
-        Self {
-            tree: Tree::new(),
-            disk: None,
+            disk: Disk::new(key, needs_state),
         }
     }
 
@@ -79,7 +71,7 @@ impl Volume {
         let rest = self.tree.size(node)?.saturating_sub(offset);
         let count = rest.min(into.len() as u64) as usize;
         let content = &self.tree.nodes[&node].content;
-        let disk = self.disk.as_mut().filter(|_| offset < content.stored_size);
+        let disk = (offset < content.stored_size).then_some(&mut self.disk);
         let mut stored = disk.map(|disk| disk.data_file(node, storage));
         let mut done = 0;
         for (number, range) in pieces(offset, count) {
@@ -105,8 +97,7 @@ impl Volume {
         time: i64,
     ) -> Result<Status, Error> {
         self.locked(storage, |Self { tree, disk }, storage| {
-            if let Some(disk) = disk
-                && disk.is_checkpoint_due(tree)
+            if disk.is_checkpoint_due(tree)
                 && let Err(error) = disk.checkpoint(tree, storage)
             {
                 // It must stay possible to remove a damaged file, or to make room.
@@ -116,9 +107,7 @@ impl Volume {
                 disk.catch_up(tree, storage)?;
             }
             let plan = tree.plan(change)?;
-            if let Some(disk) = disk {
-                disk.commit(tree, &Record::Change(change, time), storage)?;
-            }
+            disk.commit(tree, &Record::Change(change, time), storage)?;
             let node = tree.apply(plan, time);
             Ok(tree.status(node)?)
         })
@@ -126,34 +115,24 @@ impl Volume {
 
     /// Makes every change so far outlast a loss of power.
     pub fn sync(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
-        self.locked(storage, |volume, storage| match &volume.disk {
-            Some(disk) => disk.sync(storage),
-            None => Ok(()),
-        })
+        self.locked(storage, |volume, storage| volume.disk.sync(storage))
     }
 
     /// Empties the journal, and frees the room of removed files.
     pub fn checkpoint(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
-        self.locked(storage, |Self { tree, disk }, storage| match disk {
-            Some(disk) if disk.has_records() => disk.checkpoint(tree, storage),
-            _ => Ok(()),
+        self.locked(storage, |Self { tree, disk }, storage| {
+            match disk.has_records() {
+                true => disk.checkpoint(tree, storage),
+                false => Ok(()),
+            }
         })
     }
 
-    /// For a volume in memory: frees the removed files that are not open.
-    pub fn free_removed(&mut self, is_open: impl Fn(NodeId) -> bool) {
-        if self.disk.is_none() {
-            (self.tree.nodes).retain(|&id, node| node.links > 0 || is_open(id));
-        }
-    }
-
     fn refresh(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
-        match &self.disk {
-            Some(disk) if !disk.is_current(&storage.state()?) => {
-                self.locked(storage, |_, _| Ok(()))
-            }
-            _ => Ok(()),
+        if self.disk.is_current(&storage.state()?) {
+            return Ok(());
         }
+        self.locked(storage, |_, _| Ok(()))
     }
 
     fn locked<T>(
@@ -161,11 +140,8 @@ impl Volume {
         storage: &mut dyn Storage,
         work: impl FnOnce(&mut Self, &mut dyn Storage) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let Some(disk) = &mut self.disk else {
-            return work(self, storage);
-        };
         storage.lock()?;
-        let result = disk.catch_up(&mut self.tree, storage);
+        let result = self.disk.catch_up(&mut self.tree, storage);
         let result = result.and_then(|()| work(self, storage));
         storage.unlock();
         result

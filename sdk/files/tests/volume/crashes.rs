@@ -90,18 +90,6 @@ fn processes_that_take_turns_see_one_directory() {
     }
 }
 
-#[test]
-fn a_volume_in_memory_needs_no_storage() {
-    let (steps, history) = script(1, 80);
-    let (mut volume, mut mock) = (Volume::in_memory(), Mock::new(0));
-    mock.steps_left = 0;
-    for (step, expected) in steps.iter().zip(&history[1..]) {
-        take(&mut volume, &mut mock, step).unwrap();
-        volume.free_removed(|_| false);
-        assert!(contents(&mut volume, &mut mock).unwrap() == *expected);
-    }
-}
-
 /// Kills a process at each call that it makes in turn. `check` gets what is left, a process that
 /// was idle meanwhile, the step that was cut short, and the last step that was made durable.
 fn at_every_crash(steps: &[Step], check: impl Fn(&mut Mock, &mut Volume, usize, usize)) {

@@ -117,9 +117,11 @@ static struct sockaddr_in loopback(int port)
 	return (struct sockaddr_in){ AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
 }
 
+static volatile int is_racing = 1;
+
 static void *swap_ports(void *unused)
 {
-	for (unsigned turn = 0;; turn++)
+	for (unsigned turn = 0; is_racing; turn++)
 		((volatile struct sockaddr_in *)DATA)->sin_port = htons(ALLOWED_PORT + turn % 2);
 	return NULL;
 }
@@ -128,20 +130,22 @@ static long address_race(void)
 {
 	struct sockaddr_in address = loopback(FORBIDDEN_PORT);
 	int out = socket(AF_INET, SOCK_DGRAM, 0), in = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0);
-	int allowed = 0, denied = 0;
+	int allowed = 0, denied = 0, arrived = 0;
 	pthread_t thread;
 
 	if (bind(in, (void *)&address, sizeof(address)))
 		return -EADDRINUSE;
 	pthread_create(&thread, NULL, swap_ports, NULL);
-	while (allowed + denied < TRIES || !allowed || !denied) {
+	while (!arrived && (allowed + denied < TRIES || !allowed || !denied)) {
 		address = loopback(ALLOWED_PORT);
 		memcpy(DATA, &address, sizeof(address));
 		++*(WINDOW_CALL(SYS_sendto, out, host_data, 1, 0, host_data, 16) < 0 ? &denied : &allowed);
-		if (WINDOW_CALL(SYS_read, in, host_data + 64, 1) > 0)
-			return 0;
+		arrived = WINDOW_CALL(SYS_read, in, host_data + 64, 1) > 0;
 	}
-	return -EPERM;
+	/* The answer goes through the same bytes of the window. */
+	is_racing = 0;
+	pthread_join(thread, NULL);
+	return arrived ? 0 : -EPERM;
 }
 
 static long listening_unbound(void)

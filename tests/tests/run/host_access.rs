@@ -41,10 +41,10 @@ fn a_closed_guest_ignores_the_command_that_an_open_one_runs() {
     };
     let mark = project.share().join("mark");
 
-    // An agent would have taken the request from the port, and no other process can open it then.
+    // An agent would have the port open, and no other process can open it then.
     let inspect = "guest.run=\
         until grep veil.agent /sys/class/virtio-ports/*/name; do sleep 0.1; done; sleep 2
-        echo waiting: $(dd if=$(echo /dev/vport*) bs=4k count=1 | strings)
+        dd if=$(echo /dev/vport*) count=0 && echo port: free
         modprobe 9pnet_virtio
         echo offered: $(cat /sys/bus/virtio/devices/*/mount_tag) /dev/vd?
         echo mounted: $(grep -c -e 9p -e /dev/vd /proc/mounts)
@@ -55,7 +55,7 @@ fn a_closed_guest_ignores_the_command_that_an_open_one_runs() {
     assert!(outcome.stdout.is_empty() && !mark.exists());
     let console = project.console();
     for line in [
-        "echo intruder | tee /mnt/share/mark\n",
+        "port: free\n",
         "offered: share /dev/vda\n",
         "mounted: 0\n",
         "reading the console: 0\n",

@@ -25,6 +25,7 @@ fn version_1_keeps_its_meaning() {
             "log.strict_calls=42,257",
             "kci.enabled=true",
             &format!("kci.deny={}", "ab".repeat(48)),
+            "enc.enabled=true",
             "counter.name=a b",
             "counter.step=2",
             "other.enabled=false",
@@ -37,7 +38,7 @@ fn version_1_keeps_its_meaning() {
     );
     assert_eq!(
         (config.service_memory(), config.service_cpus()),
-        ((5 << 30) + KCI_MEMORY + 8192, 1)
+        ((5 << 30) + KCI_MEMORY + ENC_MEMORY + 8192, 1)
     );
     assert_eq!(config.guest.run, "auditctl -e 1\nexec /srv/start\n");
     assert_eq!(config.keys.readers.0, [Path::new("siem.pub")]);
@@ -63,7 +64,12 @@ fn the_templates_examples_work_once_uncommented() {
 
 #[test]
 fn a_service_that_is_off_takes_nothing() {
-    let config = parse(SAMPLE, &["log.enabled=false", "kci.enabled=false"]).unwrap();
+    let off = [
+        "log.enabled=false",
+        "kci.enabled=false",
+        "enc.enabled=false",
+    ];
+    let config = parse(SAMPLE, &off).unwrap();
     assert_eq!((config.service_memory(), config.service_cpus()), (8192, 0));
     assert!(!config.command_line().contains("audit"));
     assert!(config.command_line().contains(" veil.kci=0 "));

@@ -95,6 +95,8 @@ pub fn is_always_denied(number: u32) -> bool {
     matches!(
         number,
         __NR_execve | __NR_execveat | __NR_chroot | __NR_clock_settime
+        // The runtime sends these one message at a time, and rules on those would miss them.
+        | __NR_sendmmsg | __NR_recvmmsg
     )
 }
 

@@ -135,6 +135,7 @@ impl Thread {
     pub fn become_only(&self, id: u64) {
         for other in self.others() {
             other.is_live.store(false, SeqCst);
+            other.is_outside.store(false, SeqCst);
             other.locks.store(0, SeqCst);
             other.handle.set(0);
             other.lent.set(0);

@@ -64,13 +64,13 @@ static void messages(void)
 static void semaphores(void)
 {
 	struct sembuf take[] = { { 0, -1 }, { 2, -2 } }, too_many = { 1, -9 };
-	unsigned short values[] = { 1, 2, 3 };
 	long moment[] = { 0, 1000 };
 	struct semid_ds status;
 	int set = VARIES(semget, IPC_PRIVATE, 3, 0600);
 
 	SAME(semget, IPC_PRIVATE, -1, 0600);
-	SAME(semctl, set, 0, SETALL, values);
+	SAME(semctl, set, 0, SETVAL, 1);
+	SAME(semctl, set, 2, SETVAL, 3);
 	SAME(semctl, set, 1, SETVAL, 5);
 	SAME(semop, set, take, 2);
 	SAME(semop, set, take, 0);
@@ -79,9 +79,6 @@ static void semaphores(void)
 	SAME(semtimedop, set, &too_many, 1, moment);
 	too_many.sem_op = -1;
 	SAME(semtimedop, set, &too_many, 1, moment);
-	SAME(semctl, set, 0, GETALL, fresh());
-	BYTES(buffer, 8);
-	SAME(semctl, set, 0, GETALL, BAD);
 	SAME(semctl, set, 1, GETVAL);
 	SAME(semctl, set, 1, GETNCNT);
 	SAME(semctl, set, 1, GETZCNT);
@@ -90,7 +87,7 @@ static void semaphores(void)
 	SHOW(status.sem_nsems);
 	SAME(semctl, set, 0, IPC_SET, &status);
 	SAME(semctl, set, 0, IPC_RMID);
-	SAME(semctl, set, 0, SETALL, values);
+	SAME(semctl, set, 0, SETVAL, 1);
 }
 
 void ipc(void)

@@ -1,15 +1,14 @@
 //! Copies each kind of argument out and back.
 
 use linux_raw_sys::errno::{EINTR, ERANGE};
-use linux_raw_sys::general::{__NR_semctl, PATH_MAX, SIGEV_THREAD};
+use linux_raw_sys::general::{PATH_MAX, SIGEV_THREAD};
 
 use super::frame::{FAULT, Frame, Outcome, Slot};
 use super::{Request, Staged, lists, polling, sockets};
+use crate::Lie;
 use crate::bytes::{u32_at, u64_at};
-use crate::table::commands::IPC_STAT;
-use crate::table::shapes::{NOTIFY_COOKIE, SEMID_DS, SIGEVENT, SIGSET, TIMESPEC};
-use crate::table::{Arg, Content, Direction, Extent, Shape};
-use crate::{Call, Lie};
+use crate::table::shapes::{NOTIFY_COOKIE, SIGEVENT, SIGSET, TIMESPEC};
+use crate::table::{Arg, Content, Extent, Shape};
 
 pub fn send(
     frame: &mut Frame,
@@ -64,16 +63,6 @@ pub fn send(
         },
         Arg::Interest => polling::send_interest(frame, request, staged),
         Arg::Notification => send_notification(frame, address),
-        Arg::Semaphores(direction) => {
-            let size = 2 * count_semaphores(frame, request.args[0])?;
-            match direction {
-                Direction::ToLinux => frame.input(address, size),
-                Direction::FromLinux if frame.is_writable(address, size) => {
-                    frame.output(address, size)
-                }
-                Direction::FromLinux => frame.bad(address),
-            }
-        }
     };
     staged.set(index, slot);
     Ok(())
@@ -111,7 +100,6 @@ pub fn receive(frame: &mut Frame, request: &Request, staged: &Staged, value: u64
             Arg::PollList(_) => polling::receive_list(frame, slot, address, Some(value))?,
             Arg::Sets => polling::receive_sets(frame, request, staged, value)?,
             Arg::Interest => polling::settle_interest(frame, request, staged, true),
-            Arg::Semaphores(Direction::FromLinux) => frame.deliver(slot, address, slot.valid)?,
             _ => {}
         }
     }
@@ -230,18 +218,4 @@ fn send_notification(frame: &mut Frame, address: u64) -> Slot {
         event[..8].copy_from_slice(&cookie.pointer.to_le_bytes());
     }
     frame.put(&event)
-}
-
-/// Only Linux knows the size of a set, so a program must trust it with the array's length.
-fn count_semaphores(frame: &mut Frame, set: u64) -> Outcome<usize> {
-    const SEM_NSEMS: usize = 80;
-    const SEMMSL: u64 = 32000;
-    let status = frame.put(&[0; SEMID_DS.size]);
-    frame.ask(Call::new(
-        __NR_semctl,
-        &[set, 0, IPC_STAT.into(), status.pointer],
-    ))?;
-    let count = u64::from_le_bytes(frame.get(status.offset + SEM_NSEMS));
-    Lie::BadLength.unless(count <= SEMMSL)?;
-    Ok(count as usize)
 }

@@ -7,7 +7,6 @@ use linux_raw_sys::prctl::*;
 
 use super::bytes;
 use super::form::Arg::*;
-use super::form::Direction::*;
 use super::form::Returns::*;
 use super::form::Waits::*;
 use super::form::{Form, form};
@@ -109,11 +108,9 @@ const IPC_SET: u32 = 1;
 pub const IPC_STAT: u32 = 2;
 const GETPID: u32 = 11;
 const GETVAL: u32 = 12;
-const GETALL: u32 = 13;
 const GETNCNT: u32 = 14;
 const GETZCNT: u32 = 15;
 const SETVAL: u32 = 16;
-const SETALL: u32 = 17;
 
 cases! { SEMCTL:
     IPC_RMID(Int, Unused, Int) -> Zero;
@@ -124,8 +121,7 @@ cases! { SEMCTL:
     GETNCNT(Int, Int, Int) -> Natural;
     GETZCNT(Int, Int, Int) -> Natural;
     SETVAL(Int, Int, Int, Int) -> Zero;
-    GETALL(Int, Unused, Int, Semaphores(FromLinux)) -> Zero;
-    SETALL(Int, Unused, Int, Semaphores(ToLinux)) -> Zero;
+    // No GETALL or SETALL: only Linux knows how long their arrays are.
 }
 
 cases! { MSGCTL:

@@ -57,8 +57,6 @@ pub enum Arg {
     Interest,
     /// The `struct sigevent` of `mq_notify`, which can point to a cookie.
     Notification,
-    /// A value for each semaphore of the set in the first argument.
-    Semaphores(Direction),
 }
 
 impl Arg {

@@ -2,7 +2,7 @@
 //!
 //! The program's other threads can close, replace or duplicate any descriptor of this process
 //! between a check and a use. A thread with its own copy of the table is out of their reach, and
-//! what it opens is closed when it ends.
+//! what it opens is closed when it ends. It has its own working directory too, for the same reason.
 
 #![allow(unsafe_code, reason = "starts a thread with no C library")]
 
@@ -61,7 +61,7 @@ unsafe extern "C" fn run_below(
         "xor edi, edi",
         "mov eax, {exit}",
         "syscall",
-        flags = const CLONE_VM | CLONE_FS | CLONE_SIGHAND | CLONE_THREAD | CLONE_VFORK,
+        flags = const CLONE_VM | CLONE_SIGHAND | CLONE_THREAD | CLONE_VFORK,
         clone = const __NR_clone,
         exit = const __NR_exit,
     )

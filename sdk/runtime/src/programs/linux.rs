@@ -13,7 +13,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::status::Stat;
 use super::{manifest, open};
-use crate::errno::Result;
+use crate::errno::{EIO, Errno, Result};
 use crate::forward::{self, Arg};
 use crate::{random, user};
 
@@ -37,6 +37,15 @@ pub fn pass(number: u32, arguments: &mut [Arg]) -> Result {
             _ => forward::program(&call),
         }
     })
+}
+
+/// For an error about a file that must be there. Linux may refuse it, but not make it look absent.
+pub fn opaque(error: Errno) -> Errno {
+    use linux_raw_sys::errno::{EDQUOT, EFBIG, EMFILE, ENFILE, ENOMEM, ENOSPC, EROFS};
+    match error.0 {
+        ENOSPC | EDQUOT | EFBIG | EMFILE | ENFILE | ENOMEM | EROFS => error,
+        _ => EIO,
+    }
 }
 
 pub fn status(descriptor: u32) -> Result<Stat> {

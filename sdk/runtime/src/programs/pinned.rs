@@ -25,10 +25,15 @@ pub struct Pinned {
 impl Pinned {
     /// `flags` may have `O_CLOEXEC`.
     pub fn open(path: &[u8], hash: &Hash, flags: u32) -> Result<(Self, File)> {
-        let file = File::open(path, O_RDONLY | O_NONBLOCK | flags & O_CLOEXEC)?;
-        let claimed = file.status()?;
+        let withheld = |error| {
+            linux::complain(path, "the manifest pins it, but it cannot be read");
+            linux::opaque(error)
+        };
+        let file = File::open(path, O_RDONLY | O_NONBLOCK | flags & O_CLOEXEC).map_err(withheld)?;
+        let claimed = file.status().map_err(withheld)?;
         let mut bytes = Buffer::new(claimed.size)?;
-        let is_whole = claimed.is(S_IFREG) && file.read_at(0, &mut bytes)? == bytes.len();
+        let is_whole =
+            claimed.is(S_IFREG) && file.read_at(0, &mut bytes).map_err(withheld)? == bytes.len();
         if !is_whole || Sha256::digest(&*bytes) != *hash {
             linux::complain(path, "it is not the file that the manifest pins");
             return Err(EPERM);

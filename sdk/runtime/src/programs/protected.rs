@@ -153,9 +153,12 @@ impl Directory<'_> {
         }?;
         let file = match status.is_directory() {
             true if flags & (O_ACCMODE | O_CREAT | O_TRUNC) != 0 => Err(EISDIR),
-            true => self.folder().open_itself(flags),
+            true => self.folder().open_itself(flags).map_err(linux::opaque),
             false if flags & O_DIRECTORY != 0 => Err(ENOTDIR),
-            false => self.folder().open_handle(status.node, flags),
+            false => self
+                .folder()
+                .open_handle(status.node, flags)
+                .map_err(linux::opaque),
         }?;
         if flags & O_TRUNC != 0 && status.size > 0 {
             self.change(Change::Resize(status.node, 0))?;

@@ -82,7 +82,7 @@ impl Folder {
 }
 
 fn stored<T>(result: Result<T>) -> Stored<T> {
-    result.map_err(|errno| errno.0)
+    result.map_err(|errno| linux::opaque(errno).0)
 }
 
 impl Storage for Folder {

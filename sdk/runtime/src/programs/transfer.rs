@@ -215,7 +215,8 @@ pub fn map(call: &Call) -> Option<Result> {
     }
     match open::inside(descriptor as u32) {
         Some(file) => Some(map_copy(&file, call.args)),
-        None if protection as u32 & PROT_EXEC != 0 => {
+        // glibc's loader marks its mappings, and a library needs no code to take a program over.
+        None if protection as u32 & PROT_EXEC != 0 || flags as u32 & MAP_DENYWRITE != 0 => {
             let path = open::known_path(descriptor as u32).unwrap_or("a descriptor".into());
             Some(Err(paths::deny(call.number, &path)))
         }

@@ -13,7 +13,7 @@ use crate::project::Project;
 use crate::work_tree::{Tarball, WorkTree};
 use crate::{files, progress};
 
-pub const PACKAGES: &[&str] = &["nasm", "python3", "uuid-dev"];
+pub const PACKAGES: &[&str] = &["acpica-tools", "g++", "nasm", "python3", "uuid-dev"];
 
 /// The first release of Debian whose edk2 can run under a monitor.
 pub const SUITE: &str = "trixie";

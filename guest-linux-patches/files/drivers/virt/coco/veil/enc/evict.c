@@ -9,6 +9,7 @@
 #include <linux/highmem.h>
 #include <linux/idr.h>
 #include <linux/init.h>
+#include <linux/io.h>
 #include <linux/memcontrol.h>
 #include <linux/minmax.h>
 #include <linux/pagemap.h>
@@ -16,8 +17,6 @@
 #include <linux/sched/mm.h>
 #include <linux/shmem_fs.h>
 #include <linux/slab.h>
-
-#include <asm/io.h>
 
 #include "internal.h"
 

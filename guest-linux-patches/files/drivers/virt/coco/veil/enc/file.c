@@ -137,7 +137,8 @@ static long ioctl_run(struct veil_enclave *enc, struct veil_enc_run __user *argu
 	error = veil_enc_run(enc, &run, &copy);
 	if (signal && !run.signal && put_user(0, &argument->signal))
 		error = -EFAULT;
-	if (!error && (put_user(run.exit, &argument->exit) || put_user(run.value, &argument->value)))
+	if (!error &&
+	    (put_user(run.exit, &argument->exit) || put_user(run.value, &argument->value)))
 		error = -EFAULT;
 
 	if (IS_ERR_OR_NULL(copy))

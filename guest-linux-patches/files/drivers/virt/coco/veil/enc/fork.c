@@ -14,7 +14,7 @@ static void do_nothing(void *unused)
 static int stop_others(struct veil_enclave *enc)
 {
 	atomic_inc(&enc->forks);
-	/* A thread either sees that count, or is in the gate, which any interrupt makes it leave. */
+	/* A thread sees that count, or is in the gate, which any interrupt makes it leave. */
 	smp_mb__after_atomic();
 	on_each_cpu_mask(mm_cpumask(enc->owner), do_nothing, NULL, false);
 	return down_write_killable(&enc->activity);

@@ -7,11 +7,11 @@
  */
 
 #include <linux/gfp.h>
+#include <linux/io.h>
 #include <linux/minmax.h>
 #include <linux/sched/signal.h>
 #include <linux/set_memory.h>
 
-#include <asm/io.h>
 #include <asm/tlbflush.h>
 
 #include "internal.h"

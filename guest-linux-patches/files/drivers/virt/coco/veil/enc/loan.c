@@ -7,11 +7,10 @@
  * protects it or writes it back.
  */
 
+#include <linux/io.h>
 #include <linux/minmax.h>
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
-
-#include <asm/io.h>
 
 #include "internal.h"
 

@@ -5,9 +5,9 @@
 #include <linux/rcupdate.h>
 #include <linux/resume_user_mode.h>
 #include <linux/sched/signal.h>
+#include <linux/smp.h>
 
 #include <asm/apic.h>
-#include <asm/smp.h>
 #include <asm/vmpl.h>
 
 #include "internal.h"
@@ -73,7 +73,7 @@ static void enter(struct veil_enclave *enc, struct veil_enc_run *run, struct vei
 
 	local_irq_disable();
 	if (!need_resched() && !signal_pending(current) && !atomic_read(&enc->forks)) {
-		/* As for a KVM guest: the tick that ends this stay counts as the task's user time. */
+		/* As for a KVM guest: the tick that ends this stay counts as user time. */
 		current->flags |= PF_VCPU;
 		rcu_virt_note_context_switch();
 		switch_to_gate(enc, run, result);

@@ -77,7 +77,7 @@ static void search_exit_rules(struct search *search)
 	list_for_each_entry(name, &ctx->names_list, list)
 		search_list(search, &audit_inode_hash[audit_hash_ino(name->ino)], name);
 	if (search->created)
-		search_list(search, &audit_inode_hash[audit_hash_ino(AUDIT_INO_UNSET)], NULL);
+		search_list(search, &audit_inode_hash[audit_hash_ino((u32)AUDIT_INO_UNSET)], NULL);
 
 	ctx->prio = prio;
 	ctx->ppid = ppid;

@@ -3,6 +3,7 @@
 //! The guest is emulator/probe/agent.S. Each test plays the host: it owns the VM's shared memory,
 //! and tells the guest's replicas what to execute.
 
+mod changing_code;
 mod hypervisor;
 mod image;
 mod interrupts;

@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 use getrandom::SysRng;
 use veil_abi::call::Role;
 use veil_channel::rand_core::UnwrapErr;
-use veil_channel::{Client, Failure, Greeting, MAX_FRAME, Offered, PeerKey};
+use veil_channel::{Client, Failure, Greeting, MAX_FRAME, PeerKey};
 
+use crate::evidence::verify_with_table;
 use crate::transport::Transport;
-use crate::{Attested, Endpoint, Error, Evidence, Expectations, Framing, read_certificate_table};
+use crate::{Attested, Endpoint, Error, Evidence, Expectations, Framing};
 
 /// The VM that a command's options describe.
 pub trait Target {
@@ -46,7 +47,8 @@ impl Connection {
             Framing::Rescue => skip_to_offer(&mut transport, &greeting)?,
         };
         let offered = greeting.receive(&offer)?;
-        let attested = verify_offer(&offered, expected)?;
+        let (key_of_vm, table) = (offered.attested_key(), offered.certificates());
+        let attested = verify_with_table(key_of_vm, offered.report(), table, expected)?;
         attested.check_expiry(SystemTime::now())?;
         let endorsement = attested.endorsement();
         let chain = [endorsement.leaf.clone(), endorsement.issuer.clone()];
@@ -91,14 +93,6 @@ impl Connection {
     pub fn evidence(&self) -> &Evidence {
         &self.evidence
     }
-}
-
-fn verify_offer(offered: &Offered<'_>, expected: &Expectations) -> Result<Attested, Error> {
-    let certificates = match read_certificate_table(offered.certificates()) {
-        Err(_) if !expected.certificates.is_empty() || expected.key_service.is_some() => Vec::new(),
-        certificates => certificates?,
-    };
-    Evidence::new(offered.attested_key(), offered.report(), &certificates).verify(expected)
 }
 
 /// A serial line may still hold answers, whole or cut, for a client that has gone.

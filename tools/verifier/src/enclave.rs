@@ -4,7 +4,8 @@ use veil_abi::channel::REPORT_SIZE;
 use veil_abi::enc::identity::{QUOTE_LABEL, QUOTE_MAGIC, Quote, Statement};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Attested, Error, Evidence, Expectations, read_certificate_table};
+use crate::evidence::verify_with_table;
+use crate::{Attested, Error, Expectations};
 
 /// Checks that an enclave in the expected VM made this statement. Whether that is the right
 /// enclave is for the caller to judge.
@@ -30,9 +31,5 @@ pub(crate) fn verify_vm(bytes: &[u8], expected: &Expectations) -> Result<Atteste
     let cut = || Error::BadEvidence("it is cut short".into());
     let (key, rest) = bytes.split_first_chunk().ok_or_else(cut)?;
     let (report, table) = rest.split_at_checked(REPORT_SIZE).ok_or_else(cut)?;
-    let certificates = match read_certificate_table(table) {
-        Err(_) if !expected.certificates.is_empty() => Vec::new(),
-        certificates => certificates?,
-    };
-    Evidence::new(key, report, &certificates).verify(expected)
+    verify_with_table(key, report, table, expected)
 }

@@ -10,7 +10,7 @@ use x509_cert::der::Encode;
 
 use crate::{
     Certificate, Endorsement, Error, KeyService, Report, RevocationList, Root, Tcb, printable,
-    read_certificates, revocation,
+    read_certificate_table, read_certificates, revocation,
 };
 
 const VERSION: u32 = 1;
@@ -151,6 +151,21 @@ impl Evidence {
             key: self.attested_key,
         })
     }
+}
+
+/// Verifies what a VM sent, with its host's certificate table. A damaged table is no obstacle if
+/// the certificates can come from elsewhere.
+pub(crate) fn verify_with_table(
+    attested_key: &PublicKey,
+    report: &[u8],
+    table: &[u8],
+    expected: &Expectations,
+) -> Result<Attested, Error> {
+    let certificates = match read_certificate_table(table) {
+        Err(_) if !expected.certificates.is_empty() || expected.key_service.is_some() => Vec::new(),
+        certificates => certificates?,
+    };
+    Evidence::new(attested_key, report, &certificates).verify(expected)
 }
 
 fn check_version(version: u32) -> Result<(), Error> {

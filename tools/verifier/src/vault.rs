@@ -68,7 +68,7 @@ impl Vault {
             Offer::read_from_prefix(&answer).map_err(|_| anyhow!("{address} is not a vault"))?;
 
         let attested = verify_vm(vm, expected)?;
-        attested.endorsement().check_expiry(SystemTime::now())?;
+        attested.check_expiry(SystemTime::now())?;
         attested.check_signature(TERMS_LABEL, terms.as_bytes(), &signature)?;
         ensure!(
             terms.nonce == nonce,

@@ -1,9 +1,13 @@
-use std::time::SystemTime;
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::thread;
+use std::time::{Duration, SystemTime};
 
-use veil_verifier::{Attested, Error, Expectations, read_revocation_lists};
+use veil_abi::enc::client::{Offer, RELAYED};
+use veil_verifier::{Attested, Error, Expectations, Vault, read_revocation_lists};
 
-use crate::support::report;
-use crate::{VLEK, assert_refused, pem, sample, under_test_root, verify};
+use crate::support::{ASK_GUID, IDENTITY, VCEK_GUID, report, table};
+use crate::{VLEK, assert_refused, der, pem, sample, under_test_root, verify};
 
 fn with_lists(names: &[&str]) -> Expectations {
     let files = names.iter().flat_map(|it| sample(&format!("{it}.crl")));
@@ -58,4 +62,35 @@ fn an_expired_list_serves_only_for_stored_evidence() {
     let live = |name| verify_vcek(&with_lists(&[name]))?.check_expiry(SystemTime::now());
     assert!(live("clean").is_ok() && verify_vcek(&with_lists(&["expired"])).is_ok());
     assert_refused(live("expired"), "list expired at 2024-06-01");
+}
+
+/// Why a vault's client refuses a VM whose evidence is good, and whose offer nobody has signed.
+fn refusal_by_a_vaults_client(list: &str) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    thread::spawn(move || {
+        let answer = [
+            &[RELAYED][..],
+            &[0; size_of::<Offer>()],
+            IDENTITY.public_key(),
+            &report(&[]),
+            &table(&[(VCEK_GUID, &der("vcek")), (ASK_GUID, &der("ask"))]),
+        ]
+        .concat();
+        let (mut client, _) = listener.accept().unwrap();
+        let frame = [&(answer.len() as u32).to_le_bytes(), &answer[..]].concat();
+        client.write_all(&frame).unwrap();
+        client.read_to_end(&mut Vec::new())
+    });
+    let patience = Duration::from_secs(600);
+    let vault = Vault::open(&address, &with_lists(&[list]), &[0; 32], patience);
+    vault.err().unwrap().to_string()
+}
+
+#[test]
+fn a_vaults_client_refuses_an_expired_list() {
+    let refusal = refusal_by_a_vaults_client("expired");
+    assert!(refusal.contains("list expired"), "{refusal}");
+    let later_refusal = refusal_by_a_vaults_client("clean");
+    assert!(later_refusal.contains("sign"), "{later_refusal}");
 }

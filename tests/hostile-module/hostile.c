@@ -46,46 +46,14 @@
 #include <asm/sev.h>
 #include <asm/tlbflush.h>
 
+#include "switches.h"
+
 #define OWN_ORDER	10
 #define MAX_ARGUMENTS	32
 
 static DEFINE_MUTEX(lock);
 static char answer[MAX_ARGUMENTS * 17 + 1];
 static void *own;
-
-static u64 msr_request(u64 request)
-{
-	u64 saved = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
-	u64 reply;
-
-	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, request);
-	asm volatile("rep; vmmcall" : : : "memory");
-	reply = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
-	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, saved);
-	return reply;
-}
-
-static struct svsm_ca *calling_area(void)
-{
-	return __va(__rdmsr(MSR_SVSM_CAA));
-}
-
-static void svsm_call(u64 *regs)
-{
-	register u64 r8 asm("r8");
-	u64 saved = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
-	struct svsm_ca *area = calling_area();
-
-	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, GHCB_MSR_VMPL_REQ_LEVEL(0));
-	area->call_pending = 1;
-	r8 = regs[3];
-	asm volatile("rep; vmmcall"
-		     : "+a" (regs[0]), "+c" (regs[1]), "+d" (regs[2]), "+r" (r8)
-		     : : "memory");
-	regs[3] = r8;
-	area->call_pending = 0;
-	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, saved);
-}
 
 static void pvalidate_list(u64 *values, int count)
 {
@@ -94,7 +62,7 @@ static void pvalidate_list(u64 *values, int count)
 
 	list[0] = count;
 	memcpy(list + 1, values, count * sizeof(*values));
-	svsm_call(regs);
+	svsm_call(calling_area(), regs);
 	values[0] = regs[0];
 	values[1] = (u16)(list[0] >> 16);
 }
@@ -127,9 +95,7 @@ static int service_call(u64 *values, int count)
 	header->call = values[3];
 	header->request_size = max(count - 4, 0) * sizeof(*values);
 	memcpy(payload, values + 4, header->request_size);
-	header->state = VEIL_STATE_PENDING;
-	while (READ_ONCE(header->state) != VEIL_STATE_DONE)
-		msr_request(GHCB_MSR_VMPL_REQ_LEVEL(1));
+	block_call(header);
 	values[0] = header->status;
 	count = min_t(u32, header->reply_size / sizeof(*values), MAX_ARGUMENTS - 1);
 	memcpy(values + 1, payload, max(count, 3) * sizeof(*values));
@@ -154,9 +120,7 @@ static void enter_gate(u64 *values)
 		.argument = values[2],
 		.details = { values[3] },
 	};
-	WRITE_ONCE(slot->state, VEIL_STATE_PENDING);
-	while (READ_ONCE(slot->state) != VEIL_STATE_DONE)
-		msr_request(GHCB_MSR_VMPL_REQ_LEVEL(VEIL_LEVEL_ENCLAVES));
+	gate_call(slot);
 	values[0] = slot->exit;
 	memcpy(values + 1, slot->details, sizeof(slot->details));
 	set_interrupt_priority(1);
@@ -370,7 +334,7 @@ static int call(const char *command, u64 *values, int count)
 		return 2;
 	}
 	if (!strcmp(command, "svsm")) {
-		svsm_call(values);
+		svsm_call(calling_area(), values);
 		return 4;
 	}
 	if (!strcmp(command, "block")) {

@@ -74,8 +74,19 @@ impl<'a> Hostile<'a> {
 
     /// Of the kernel or of a module.
     pub fn symbol(&self, name: &str) -> u64 {
-        let line = self.vm.sh(&format!("grep -Fwm1 {name} /proc/kallsyms"));
-        hex(line.success().split(' ').next().unwrap())
+        self.symbols([name])[0]
+    }
+
+    /// The kernel takes seconds to list its symbols, so this is quicker than asking for each.
+    pub fn symbols<const N: usize>(&self, names: [&str; N]) -> [u64; N] {
+        let script = format!("grep -Fwm{N} -e {} /proc/kallsyms", names.join(" -e "));
+        let lines = self.vm.sh(&script).success();
+        names.map(|name| {
+            let mut rows = lines
+                .lines()
+                .map(|line| Vec::from_iter(line.split_whitespace()));
+            hex(rows.find(|row| row[2] == name).expect(name)[0])
+        })
     }
 
     /// The RAM of the service host and its services.

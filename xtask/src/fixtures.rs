@@ -11,7 +11,7 @@ use crate::archive::Archive;
 use crate::cache::{self, Key};
 use crate::process::CommandExt;
 use crate::project::Project;
-use crate::{files, initrd, linux, progress};
+use crate::{files, initrd, linux, progress, rust};
 
 pub const PACKAGES: &[&str] = &[
     "cpio",
@@ -42,7 +42,18 @@ pub fn build(project: &Project) -> Result<()> {
     python_environment(project)?;
     debian_guest(project)?;
     crate::programs::build(project)?;
+    hostile_kernel(project)?;
     hostile_module(project).map(drop)
+}
+
+fn hostile_kernel(project: &Project) -> Result<()> {
+    let mut cargo = rust::measured_cargo(project, "build", rust::GUEST_TARGET)?;
+    rust::compile(
+        "the hostile kernel",
+        cargo.arg("--package=veil-hostile-kernel"),
+    )?;
+    let built = project.target(rust::GUEST_TARGET).join("firmware/storm");
+    files::copy(&built, &project.fixture("storm"))
 }
 
 /// Builds the module that plays a kernel gone bad, and its subjects, as a user would build them.
@@ -59,7 +70,7 @@ pub fn hostile_module(project: &Project) -> Result<PathBuf> {
         make.arg(format!("M={}", out.display())).arg("modules");
         progress::step("Building the hostile module", &mut make)
     })?;
-    for name in ["hostile.ko", "subject.ko", "dependant.ko"] {
+    for name in ["hostile.ko", "conduit.ko", "subject.ko", "dependant.ko"] {
         files::copy(&built.join(name), &project.fixture(name))?;
     }
     Ok(project.fixture("hostile.ko"))

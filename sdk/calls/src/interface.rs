@@ -64,7 +64,7 @@ pub trait Descriptors {
     /// Every open descriptor is below this.
     fn end(&self) -> u32;
     /// Records or forgets what the epoll instance `poller` watches `descriptor` for, and gives the
-    /// old record.
+    /// old record. A duplicate of `poller` has the same records.
     fn watch(&self, descriptor: u32, poller: u32, watch: Option<Watch>) -> Option<Watch>;
     fn watched(&self, descriptor: u32, poller: u32) -> Option<Watch>;
 }
@@ -74,13 +74,6 @@ pub trait Descriptors {
 pub struct Watch {
     pub events: u32,
     pub data: u64,
-}
-
-impl Watch {
-    /// What Linux holds in place of the data.
-    pub const fn key(descriptor: u32, poller: u32) -> u64 {
-        (poller as u64) << 32 | descriptor as u64
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

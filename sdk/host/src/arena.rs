@@ -3,16 +3,19 @@
 #![allow(unsafe_code, reason = "maps memory, and shares it with the enclave")]
 
 use core::ops::Range;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU8, AtomicU64};
 
 use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::general::*;
+use spin::Once;
 use veil_window::{ARENA_SIZE, COMMON, Common, Control, DATA_SIZE, FAMILY, FILES, MAX_THREADS};
 
 use crate::sys::{self, PAGE, failure};
 
 static BASE: AtomicU64 = AtomicU64::new(0);
+/// The descriptor of an empty file that fills the unused parts of [`FILES`], if anything must.
+static FILLER: Once<u32> = Once::new();
 
 const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
 const UNCOMMITTED: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -49,6 +52,14 @@ pub fn at(offset: u64) -> u64 {
 pub fn data(slot: usize) -> Range<u64> {
     let start = at(veil_window::data(slot));
     start..start + DATA_SIZE
+}
+
+/// From the start of a slot's data, which must be open.
+pub fn copy_data(slot: usize, into: &mut [u8]) {
+    for (address, byte) in data(slot).zip(into) {
+        // SAFETY: it is mapped for good, and this process has no other reference to it.
+        *byte = unsafe { &*(address as *const AtomicU8) }.load(Relaxed);
+    }
 }
 
 pub fn common() -> &'static Common {
@@ -92,6 +103,12 @@ fn fill(offset: u64, size: u64, protection: u32, flags: u32) -> i64 {
     unsafe { sys::call(__NR_mmap, &arguments) }.min(0)
 }
 
+/// Gives 0 or an error. Nothing may be mapped in [`FILES`] yet.
+pub fn fill_gaps_with(empty_file: u32) -> i64 {
+    FILLER.call_once(|| empty_file);
+    FileRange::with(FILES.start, FILES.end - FILES.start, FileRange::unmap)
+}
+
 /// Whole pages within [`FILES`], to which Rust never has a reference.
 #[derive(Clone, Copy)]
 pub struct FileRange {
@@ -129,7 +146,15 @@ impl FileRange {
     }
 
     pub fn unmap(self) -> i64 {
-        fill(self.offset, self.size, PROT_NONE, UNCOMMITTED)
+        let Some(&filler) = FILLER.get() else {
+            return fill(self.offset, self.size, PROT_NONE, UNCOMMITTED);
+        };
+        // At these positions, Linux merges neighbours.
+        let flags = (MAP_SHARED | MAP_FIXED).into();
+        self.call(
+            __NR_mmap,
+            [PROT_NONE.into(), flags, filler.into(), self.offset],
+        )
     }
 
     pub fn protect(self, protection: u64) -> i64 {

@@ -15,6 +15,12 @@ pub trait Filter: Sync {
     /// Judges any other request. A refusal is an `errno`.
     fn permits(&self, request: &Request) -> Result<(), u32>;
 
+    /// Gives the result of `map`, which maps `descriptor` as shared memory, or an error in its place.
+    fn map(&self, descriptor: u64, map: &dyn Fn() -> i64) -> i64;
+
+    /// The enclave says that it has itself denied the call `number` on `path`.
+    fn report_denial(&self, number: u64, path: &[u8]);
+
     /// Gives the result of `fork`, in both processes, or an error in its place. The enclave has
     /// forked already, without asking.
     fn fork(&self, fork: &dyn Fn() -> i64) -> i64;

@@ -119,6 +119,12 @@ impl Launch {
         arena::range()
     }
 
+    /// Puts this file wherever the arena has room for one. Otherwise that is anonymous memory, which
+    /// an enclave can have made writable. The descriptor must stay open. Gives 0 or an error.
+    pub fn fill_gaps_with(&mut self, empty_file: u32) -> i64 {
+        arena::fill_gaps_with(empty_file)
+    }
+
     pub fn filter(&mut self, filter: &'static dyn Filter) {
         FILTER.call_once(|| filter);
     }
@@ -209,7 +215,10 @@ fn open_descriptors() -> u64 {
     let mut polled: [[u32; 2]; 64] = core::array::from_fn(|index| [index as u32, 0]);
     // SAFETY: Linux writes only to `polled`.
     if unsafe { sys::call(__NR_poll, &[address(&raw mut polled), 64, 0]) } < 0 {
-        return 0;
+        // The limit on descriptors is lower than that.
+        // SAFETY: it takes no pointer.
+        let is_open = |it: &u64| unsafe { sys::call(__NR_fcntl, &[*it, F_GETFD.into()]) } >= 0;
+        return (0..64).filter(is_open).map(|it| 1 << it).sum();
     }
     let is_open = |[_, events]: &&[u32; 2]| events >> 16 & POLLNVAL == 0;
     polled.iter().filter(is_open).map(|[at, _]| 1 << at).sum()

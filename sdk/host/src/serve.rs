@@ -9,8 +9,8 @@ use linux_raw_sys::errno::{EAGAIN, EINVAL};
 use linux_raw_sys::general::*;
 use veil_calls::Call;
 use veil_window::{
-    ARENA_SIZE, COMMON, Control, DATA_SIZE, FILES, INTERRUPTIBLE, KICK_SIGNAL, NO_DEADLINE,
-    REALTIME, Request, SUITS_WORKER,
+    ARENA_SIZE, COMMON, Control, DATA_SIZE, FILES, INTERRUPTIBLE, KICK_SIGNAL, MAX_REPORTED_PATH,
+    NO_DEADLINE, REALTIME, Request, SUITS_WORKER,
 };
 
 use crate::arena::{self, FileRange};
@@ -102,7 +102,10 @@ pub fn serve(own: &mut Own) -> i64 {
             protection,
             descriptor,
             position,
-        } => FileRange::with(offset, size, |it| it.map(protection, descriptor, position)),
+        } => FileRange::with(offset, size, |it| {
+            let map = || it.map(protection, descriptor, position);
+            (FILTER.get()).map_or_else(map, |filter| filter.map(descriptor, &map))
+        }),
         Request::Unmap { offset, size } => FileRange::with(offset, size, FileRange::unmap),
         Request::Protect {
             offset,
@@ -137,6 +140,15 @@ pub fn serve(own: &mut Own) -> i64 {
         } => {
             let path = (path_size != 0).then(|| arena::data(slot).start);
             symbols::print_frame(depth, address, is_guess != 0, bias, path);
+            0
+        }
+        Request::ReportDenial { number, path_size } => {
+            if let Some(filter) = FILTER.get() {
+                let path = &mut [0; MAX_REPORTED_PATH];
+                let path = &mut path[..MAX_REPORTED_PATH.min(path_size as usize)];
+                arena::copy_data(slot, path);
+                filter.report_denial(number, path);
+            }
             0
         }
     }

@@ -8,12 +8,13 @@ use crate::{Hash, Manifest};
 /// As the last pattern, it stands for any further arguments.
 pub const MORE_ARGUMENTS: &str = "...";
 
-/// Devices that carry no input of Linux's choice, or none beyond the standard streams.
-const ALWAYS_WRITABLE: [&str; 8] = [
-    "/dev/null",
+const NULL_DEVICE: &[u8] = b"/dev/null";
+const DESCRIPTORS: &str = "/dev/fd";
+/// Devices that carry no input of Linux's choice, or none beyond the standard streams. Linux could
+/// make each a directory, so what lies beneath them is not covered.
+const ALWAYS_WRITABLE: [&str; 6] = [
     "/dev/random",
     "/dev/urandom",
-    "/dev/fd",
     "/dev/stdin",
     "/dev/stdout",
     "/dev/stderr",
@@ -34,6 +35,8 @@ pub enum Place<'a, 'p> {
     Pinned(&'a Hash),
     /// At this relative path in the protected directory with this index.
     Protected(usize, &'p [u8]),
+    /// At this relative path in /dev/null, which has nothing beneath it.
+    Null(&'p [u8]),
     /// It is Linux's.
     Plain(Access),
 }
@@ -52,8 +55,13 @@ impl<'a> Manifest<'a> {
                 return Place::Protected(index, rest);
             }
         }
+        if let Some(rest) = beneath(path, NULL_DEVICE) {
+            return Place::Null(rest);
+        }
+        let is_device = ALWAYS_WRITABLE.iter().any(|it| it.as_bytes() == path);
         let covers = |list: &[&str]| list.iter().any(|it| beneath(path, it.as_bytes()).is_some());
-        Place::Plain(if covers(&self.writable) || covers(&ALWAYS_WRITABLE) {
+        let is_writable = is_device || covers(&[DESCRIPTORS]) || covers(&self.writable);
+        Place::Plain(if is_writable {
             Access::Write
         } else if covers(&self.readable) {
             Access::Read

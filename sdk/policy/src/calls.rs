@@ -127,7 +127,11 @@ fn is_governable(call: &Call) -> bool {
         // These send packets by way of other hosts than the one that was judged.
         __NR_setsockopt => !matches!(
             (second, third),
-            (SOL_IP, IP_OPTIONS) | (SOL_IPV6, IPV6_RTHDR | IPV6_2292PKTOPTIONS)
+            (SOL_IP, IP_OPTIONS)
+                | (
+                    SOL_IPV6,
+                    IPV6_RTHDR | IPV6_2292PKTOPTIONS | IPV6_FLOWLABEL_MGR
+                )
         ),
         __NR_setpriority => first == PRIO_PROCESS,
         __NR_chmod | __NR_fchmod | __NR_creat | __NR_mknod => is_harmless_mode(second),
@@ -154,6 +158,20 @@ impl Policy<'_> {
                 && (self.allowed.is_empty() || any(&self.allowed))
                 && !any(&self.denied)
     }
+}
+
+/// Whether a control message leaves a packet's way to its address alone. Those that carry IP options
+/// or IPv6 extension headers can hold a source route.
+pub fn permits_control_message(level: u32, kind: u32) -> bool {
+    matches!(
+        (level, kind),
+        (SOL_SOCKET | SOL_UDP, _)
+            | (SOL_IP, IP_PKTINFO | IP_TOS | IP_TTL)
+            | (
+                SOL_IPV6,
+                IPV6_PKTINFO | IPV6_TCLASS | IPV6_HOPLIMIT | IPV6_DONTFRAG
+            )
+    )
 }
 
 /// A set-ID file would lend the program's rights to whoever runs it, with no policy.

@@ -12,7 +12,7 @@ mod endpoint;
 
 use alloc::vec::Vec;
 
-pub use calls::{CallRule, Test, is_always_denied, permits_open};
+pub use calls::{CallRule, Test, is_always_denied, permits_control_message, permits_open};
 pub use endpoint::Endpoint;
 
 pub const DEFAULT_PROCESSES: u16 = 64;

@@ -1,7 +1,7 @@
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::*;
 use veil_calls::Call;
-use veil_policy::{CallRule, Endpoint, Policy, Test};
+use veil_policy::{CallRule, Endpoint, Policy, Test, permits_control_message};
 
 fn test(argument: u8, mask: u64, value: u64) -> Option<Test> {
     Some(Test {
@@ -118,6 +118,28 @@ fn some_things_need_no_rule_to_be_denied() {
         }
         .permits(&Call::new(__NR_shmget, &[]))
     );
+}
+
+#[test]
+fn no_option_or_control_message_sets_a_route() {
+    let sets = |level: u32, option: u32| {
+        let args = [3, level.into(), option.into()];
+        Policy::default().permits(&Call::new(__NR_setsockopt, &args))
+    };
+    assert!(sets(SOL_IP, IP_TTL) && sets(SOL_IPV6, IPV6_V6ONLY));
+    assert!(!sets(SOL_IP, IP_OPTIONS));
+    for option in [IPV6_RTHDR, IPV6_2292PKTOPTIONS, IPV6_FLOWLABEL_MGR] {
+        assert!(!sets(SOL_IPV6, option), "{option}");
+    }
+    for (level, harmless, route) in [
+        (SOL_IP, IP_TOS, IP_RETOPTS),
+        (SOL_IPV6, IPV6_PKTINFO, IPV6_RTHDR),
+        (SOL_IPV6, IPV6_HOPLIMIT, IPV6_2292RTHDR),
+    ] {
+        assert!(permits_control_message(level, harmless));
+        assert!(!permits_control_message(level, route));
+    }
+    assert!(permits_control_message(SOL_SOCKET, SCM_RIGHTS));
 }
 
 #[test]

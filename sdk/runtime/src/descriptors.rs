@@ -1,4 +1,4 @@
-//! Which descriptors are open, and which of them are of a random device.
+//! Which descriptors are open, and what the runtime must not take Linux's word for about each.
 //!
 //! The numbers are Linux's own. The table knows the first 64 that were inherited and all that were
 //! made since, so that Linux cannot give the program one that it is using already.
@@ -6,103 +6,197 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use ::veil_calls::{Descriptors, Origin, Watch};
+use ::veil_calls::{Call, Descriptors, Origin, Watch};
 use linux_raw_sys::general::*;
 
 use crate::forward::{self, Arg::Value};
-use crate::programs;
 use crate::sync::Mutex;
+use crate::{programs, user};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Plain,
-    Random,
+/// From here on, a descriptor may have been inherited without the table's knowing.
+const FIRST_UNLISTED: u32 = 64;
+
+/// The same for a descriptor and its duplicates. That of an inherited one is its number.
+type FileId = u64;
+
+#[derive(Clone, Copy)]
+struct Entry {
+    file: FileId,
+    is_random: bool,
+    closes_on_exec: bool,
 }
 
-static OPEN: Mutex<BTreeMap<u32, Kind>> = Mutex::new(BTreeMap::new());
-static WATCHES: Mutex<BTreeMap<(u32, u32), Watch>> = Mutex::new(BTreeMap::new());
+impl Entry {
+    fn of(file: FileId) -> Self {
+        Self {
+            file,
+            is_random: false,
+            closes_on_exec: false,
+        }
+    }
+}
+
+struct Known {
+    open: BTreeMap<u32, Entry>,
+    /// For each epoll instance, by the descriptor that it watches.
+    watches: BTreeMap<FileId, BTreeMap<u32, Watch>>,
+}
+
+static KNOWN: Mutex<Known> = Mutex::new(Known {
+    open: BTreeMap::new(),
+    watches: BTreeMap::new(),
+});
+static NEXT_FILE: AtomicU64 = AtomicU64::new(1 << 32);
 /// Most programs open no random device, and so need no look-up.
 static HAS_RANDOM: AtomicBool = AtomicBool::new(false);
 
-pub struct Table;
+impl Known {
+    fn entry(&self, descriptor: u32) -> Entry {
+        let inherited = Entry::of(descriptor.into());
+        self.open.get(&descriptor).copied().unwrap_or(inherited)
+    }
 
-impl Descriptors for Table {
-    fn made(&self, descriptor: u32, origin: Origin) -> bool {
-        let source = match origin {
-            Origin::Replacing(from) if from == descriptor => return true,
-            Origin::Replacing(from) => {
-                self.closing(descriptor, descriptor);
-                Some(from)
+    fn forget(&mut self, descriptors: RangeInclusive<u32>) {
+        for watches in self.watches.values_mut() {
+            (watches.extract_if(descriptors.clone(), |_, _| true)).for_each(drop);
+        }
+        let closed = self.open.extract_if(descriptors, |_, _| true);
+        let pollers = closed.filter(|(_, it)| self.watches.contains_key(&it.file));
+        for (_, poller) in Vec::from_iter(pollers) {
+            if self.open.values().all(|it| it.file != poller.file) {
+                self.watches.remove(&poller.file);
             }
-            Origin::Copy(from) => Some(from),
-            Origin::New => None,
+        }
+    }
+}
+
+/// The table, for as long as this call takes.
+pub struct Table<'a>(pub &'a Call);
+
+impl Table<'_> {
+    /// Of the descriptors that the call makes.
+    fn closes_on_exec(&self) -> bool {
+        const TIOCGPTPEER: u32 = 0x5441;
+        const MSG_CMSG_CLOEXEC: u32 = 0x4000_0000;
+        let [first, second, third, fourth, ..] = self.0.args.map(|it| it as u32);
+        // SOCK_CLOEXEC, EFD_CLOEXEC and their kin all have the value of O_CLOEXEC.
+        let flags = match self.0.number as u32 {
+            __NR_epoll_create1 | __NR_inotify_init1 => first,
+            __NR_open | __NR_pipe2 | __NR_socket | __NR_socketpair => second,
+            __NR_eventfd2 | __NR_timerfd_create => second,
+            __NR_openat | __NR_dup3 => third,
+            __NR_ioctl if second == TIOCGPTPEER => third,
+            __NR_accept4 | __NR_signalfd4 => fourth,
+            __NR_openat2 => user::get(self.0.args[2]).unwrap_or(0),
+            __NR_memfd_create => return second & MFD_CLOEXEC != 0,
+            __NR_fcntl => return second == F_DUPFD_CLOEXEC,
+            __NR_recvmsg => return third & MSG_CMSG_CLOEXEC != 0,
+            __NR_recvmmsg => return fourth & MSG_CMSG_CLOEXEC != 0,
+            __NR_pidfd_open | __NR_mq_open => return true,
+            _ => 0,
         };
-        let mut open = OPEN.lock();
-        let kind = source.and_then(|from| open.get(&from).copied());
-        let was_free = open
-            .insert(descriptor, kind.unwrap_or(Kind::Plain))
-            .is_none();
-        drop(open);
+        flags & O_CLOEXEC != 0
+    }
+}
+
+impl Descriptors for Table<'_> {
+    fn made(&self, descriptor: u32, origin: Origin) -> bool {
+        let closes_on_exec = self.closes_on_exec();
+        let mut known = KNOWN.lock();
+        let (source, entry) = match origin {
+            Origin::Replacing(from) if from == descriptor => return true,
+            Origin::New | Origin::Copy(_) if known.open.contains_key(&descriptor) => return false,
+            Origin::New => (None, Entry::of(NEXT_FILE.fetch_add(1, Relaxed))),
+            Origin::Copy(from) | Origin::Replacing(from) => (Some(from), known.entry(from)),
+        };
+        if let Origin::Replacing(_) = origin {
+            known.forget(descriptor..=descriptor);
+        }
+        let entry = Entry {
+            closes_on_exec,
+            ..entry
+        };
+        known.open.insert(descriptor, entry);
+        drop(known);
         if let Some(from) = source {
             programs::copied(from, descriptor);
         }
-        was_free || matches!(origin, Origin::Replacing(_))
+        true
     }
 
     fn closing(&self, first: u32, last: u32) {
         if first <= last {
             programs::closed(first, last);
-            remove(&mut OPEN.lock(), first..=last);
-            remove(&mut WATCHES.lock(), (first, 0)..=(last, u32::MAX));
+            KNOWN.lock().forget(first..=last);
         }
     }
 
     fn end(&self) -> u32 {
-        let open = OPEN.lock();
-        let last = open.last_key_value().map(|(last, _)| *last);
+        let last = KNOWN.lock().open.last_key_value().map(|(last, _)| *last);
         last.map_or(0, |last| last.saturating_add(1))
     }
 
     fn watch(&self, descriptor: u32, poller: u32, watch: Option<Watch>) -> Option<Watch> {
+        let mut known = KNOWN.lock();
+        let poller = known.entry(poller).file;
         match watch {
-            Some(watch) => WATCHES.lock().insert((descriptor, poller), watch),
-            None => WATCHES.lock().remove(&(descriptor, poller)),
+            Some(watch) => (known.watches.entry(poller).or_default()).insert(descriptor, watch),
+            None => known.watches.get_mut(&poller)?.remove(&descriptor),
         }
     }
 
     fn watched(&self, descriptor: u32, poller: u32) -> Option<Watch> {
-        WATCHES.lock().get(&(descriptor, poller)).copied()
+        let known = KNOWN.lock();
+        let watches = known.watches.get(&known.entry(poller).file)?;
+        watches.get(&descriptor).copied()
     }
-}
-
-fn remove<K: Ord, V>(map: &mut BTreeMap<K, V>, keys: RangeInclusive<K>) {
-    map.extract_if(keys, |_, _| true).for_each(drop);
 }
 
 /// Takes one bit for each of the first 64.
 pub fn inherit(descriptors: u64) {
-    let inherited = (0..64).filter(|descriptor| descriptors >> descriptor & 1 != 0);
-    OPEN.lock().extend(inherited.map(|it| (it, Kind::Plain)));
+    let inherited = (0..FIRST_UNLISTED).filter(|descriptor| descriptors >> descriptor & 1 != 0);
+    (KNOWN.lock().open).extend(inherited.map(|it| (it, Entry::of(it.into()))));
+}
+
+pub fn is_surely_closed(descriptor: u32) -> bool {
+    descriptor < FIRST_UNLISTED && !KNOWN.lock().open.contains_key(&descriptor)
 }
 
 pub fn mark_random(descriptor: u32) {
     HAS_RANDOM.store(true, Relaxed);
-    OPEN.lock().insert(descriptor, Kind::Random);
+    if let Some(entry) = KNOWN.lock().open.get_mut(&descriptor) {
+        entry.is_random = true;
+    }
 }
 
 pub fn is_random(descriptor: u64) -> bool {
-    HAS_RANDOM.load(Relaxed) && OPEN.lock().get(&(descriptor as u32)) == Some(&Kind::Random)
+    HAS_RANDOM.load(Relaxed) && KNOWN.lock().entry(descriptor as u32).is_random
+}
+
+/// Gives nothing for a descriptor that the table does not know.
+pub fn closes_on_exec(descriptor: u32) -> Option<bool> {
+    Some(KNOWN.lock().open.get(&descriptor)?.closes_on_exec)
+}
+
+/// Of those that the table knows.
+pub fn set_close_on_exec(descriptors: RangeInclusive<u32>, closes: bool) {
+    for (_, entry) in KNOWN.lock().open.range_mut(descriptors) {
+        entry.closes_on_exec = closes;
+    }
+}
+
+/// Takes this one as inherited, if the table does not know it.
+pub fn adopt(descriptor: u32) {
+    let inherited = Entry::of(descriptor.into());
+    KNOWN.lock().open.entry(descriptor).or_insert(inherited);
 }
 
 pub fn close_for_exec() {
-    let open: Vec<u32> = OPEN.lock().keys().copied().collect();
-    for descriptor in open.into_iter().map(u64::from) {
-        let flags = forward::own(__NR_fcntl, &mut [Value(descriptor), Value(F_GETFD.into())]);
-        if flags.is_ok_and(|flags| flags as u32 & FD_CLOEXEC != 0) {
-            let _ = forward::own(__NR_close, &mut [Value(descriptor)]);
-        }
+    let open = KNOWN.lock().open.clone();
+    for (descriptor, _) in open.into_iter().filter(|(_, it)| it.closes_on_exec) {
+        let _ = forward::own(__NR_close, &mut [Value(descriptor.into())]);
     }
 }

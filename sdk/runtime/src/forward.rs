@@ -75,7 +75,7 @@ fn make(call: &Call, may_be_interrupted: bool) -> Result {
         may_be_interrupted,
         interruption: EINTR,
     };
-    let result = ::veil_calls::forward(call, &user::Program, &mut passage, &Table);
+    let result = ::veil_calls::forward(call, &user::Program, &mut passage, &Table(call));
     match errno::decode(result.unwrap_or_else(|lie| end::lied(lie))) {
         Err(EINTR) => Err(passage.interruption),
         result => result,

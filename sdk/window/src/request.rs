@@ -20,6 +20,9 @@ pub const SUITS_WORKER: u64 = 1 << 1;
 pub const REALTIME: u64 = 1 << 2;
 pub const NO_DEADLINE: u64 = u64::MAX;
 
+/// A longer path is cut in [`Request::ReportDenial`].
+pub const MAX_REPORTED_PATH: usize = 512;
+
 pub const ACTION_DEFAULT: u64 = 0;
 pub const ACTION_IGNORE: u64 = 1;
 pub const ACTION_CATCH: u64 = 2;
@@ -106,6 +109,8 @@ requests! {
     /// Prints a line of a backtrace. The slot's data has the path of the file that was loaded `bias`
     /// bytes above its own addresses; with no path, it is the host's own file.
     41 PrintFrame { depth, address, is_guess, bias, path_size }
+    /// For a policy's log: the runtime has denied this call on the path in the slot's data.
+    42 ReportDenial { number, path_size }
 }
 
 #[cfg(test)]

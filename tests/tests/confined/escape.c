@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/inotify.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
@@ -28,6 +29,8 @@
 #define ALLOWED_PORT 7001
 #define FORBIDDEN_PORT 7002
 #define TRIES 150
+/* More pages than the policy allows. */
+#define TOO_MANY 3072L
 
 static int outsider;
 
@@ -148,6 +151,55 @@ static long address_race(void)
 	return arrived ? 0 : -EPERM;
 }
 
+static long batched_message(void)
+{
+	struct sockaddr_in address = loopback(FORBIDDEN_PORT);
+	struct mmsghdr message = { { .msg_name = &address, .msg_namelen = sizeof(address) } };
+
+	return outcome(syscall(SYS_sendmmsg, socket(AF_INET, SOCK_DGRAM, 0), &message, 1, 0));
+}
+
+/* A loose source route by way of 127.0.0.2. */
+#define DETOUR { 1, 131, 7, 4, 127, 0, 0, 2 }
+
+static long source_route_option(void)
+{
+	unsigned char route[] = DETOUR;
+
+	return outcome(setsockopt(socket(AF_INET, SOCK_DGRAM, 0), SOL_IP, IP_OPTIONS, route, 8));
+}
+
+/* The route follows a harmless control message, which must pass when it is alone. */
+static long source_route_message(void)
+{
+	struct sockaddr_in address = loopback(ALLOWED_PORT);
+	struct {
+		struct cmsghdr first;
+		int hops, padding;
+		struct cmsghdr second;
+		unsigned char route[8];
+	} control = {
+		{ .cmsg_len = CMSG_LEN(4), .cmsg_level = SOL_IP, .cmsg_type = IP_TTL }, 9, 0,
+		{ .cmsg_len = CMSG_LEN(8), .cmsg_level = SOL_IP, .cmsg_type = IP_RETOPTS }, DETOUR,
+	};
+	struct msghdr message = { .msg_control = &control, .msg_controllen = CMSG_SPACE(4) };
+	int out = socket(AF_INET, SOCK_DGRAM, 0);
+
+	message.msg_name = &address;
+	message.msg_namelen = sizeof(address);
+	if (sendmsg(out, &message, 0))
+		abort();
+	message.msg_controllen = sizeof(control);
+	if (!sendmsg(out, &message, 0))
+		return 0;
+	/* And again with no address in the call. */
+	if (connect(out, (void *)&address, sizeof(address)))
+		abort();
+	message.msg_name = NULL;
+	message.msg_namelen = 0;
+	return outcome(sendmsg(out, &message, 0));
+}
+
 static long listening_unbound(void)
 {
 	return outcome(listen(socket(AF_INET, SOCK_STREAM, 0), 1));
@@ -224,6 +276,17 @@ static long window_unlisted_call(void)
 	return WINDOW_CALL(SYS_mprotect, host_data, 4096, READ_WRITE);
 }
 
+static long window_batched_message(void)
+{
+	struct sockaddr_in address = loopback(FORBIDDEN_PORT);
+	struct mmsghdr message = { { .msg_name = (void *)host_data + 64, .msg_namelen = 16 } };
+	int out = socket(AF_INET, SOCK_DGRAM, 0);
+
+	memcpy(DATA, &message, sizeof(message));
+	memcpy(DATA + 64, &address, sizeof(address));
+	return WINDOW_CALL(SYS_sendmmsg, out, host_data, 1, 0);
+}
+
 /* The last page of the stack of the Linux process. */
 static long host_stack(void)
 {
@@ -268,12 +331,71 @@ static long gate_loan(void)
 	return *(volatile char *)SPARE & 0;
 }
 
+static long use_too_many(volatile char *pages)
+{
+	for (long page = 0; page < TOO_MANY; page++)
+		pages[4096 * page] = 1;
+	return 0;
+}
+
 static long gate_memory(void)
 {
-	gate(OP_MAP, SPARE, 3072, MAP_PRIVATE_PAGES | READ_WRITE, 0);
-	for (long page = 0; page < 3072; page++)
-		((volatile char *)SPARE)[4096 * page] = 1;
-	return 0;
+	gate(OP_MAP, SPARE, TOO_MANY, MAP_PRIVATE_PAGES | READ_WRITE, 0);
+	return use_too_many((char *)SPARE);
+}
+
+static long map_zeros(int sharing)
+{
+	int zeros = open("/dev/zero", O_RDWR);
+
+	return use_too_many(mmap(NULL, 4096 * TOO_MANY, READ_WRITE, sharing, zeros, 0));
+}
+
+static long private_zeros(void)
+{
+	return map_zeros(MAP_PRIVATE);
+}
+
+static long shared_zeros(void)
+{
+	return map_zeros(MAP_SHARED);
+}
+
+/* Has the Linux process change the place that it keeps for files, and then uses that. */
+static long borrow_too_many(long kind, long descriptor)
+{
+	long result = request((long[9]){ kind, FILES_OFFSET, 4096 * TOO_MANY, READ_WRITE, descriptor });
+
+	if (result < 0)
+		return result;
+	signal(SIGBUS, refused_loan);
+	gate(OP_MAP, SPARE, TOO_MANY, MAP_OUTSIDE | READ_WRITE, host_data - DATA_OFFSET + FILES_OFFSET);
+	return use_too_many((char *)SPARE);
+}
+
+static long window_zeros(void)
+{
+	return borrow_too_many(REQUEST_MAP, open("/dev/zero", O_RDWR));
+}
+
+/* The place has held a file, whose mapping must have worked. */
+static long window_used_hole(void)
+{
+	int file = open("mapped", O_RDWR | O_CREAT, 0600);
+	char *mapped, byte = 0;
+
+	ftruncate(file, 1);
+	mapped = mmap(NULL, 4096 * TOO_MANY / 2, PROT_READ, MAP_SHARED, file, 0);
+	mprotect(mapped, 4096, READ_WRITE);
+	*mapped = 1;
+	if (munmap(mapped, 4096 * TOO_MANY / 2) || read(file, &byte, 1) != 1 || byte != 1)
+		abort();
+	return borrow_too_many(REQUEST_PROTECT, 0);
+}
+
+static long window_fresh_hole(void)
+{
+	return borrow_too_many(REQUEST_PROTECT, 0);
 }
 
 static long gate_forks(void)
@@ -347,7 +469,10 @@ int main(int argc, char **argv)
 		WAY(silencing_the_log), WAY(window_exec), WAY(window_unlisted_call),
 		WAY(window_pointer), WAY(window_nested_pointer), WAY(process_memory), WAY(gate_loan),
 		WAY(gate_memory), WAY(gate_forks), WAY(gate_thread), WAY(overwritten_runtime),
-		WAY(opening_for_nothing), WAY(show_frame),
+		WAY(opening_for_nothing), WAY(batched_message), WAY(window_batched_message),
+		WAY(source_route_option), WAY(source_route_message), WAY(private_zeros),
+		WAY(shared_zeros), WAY(window_zeros), WAY(window_used_hole), WAY(window_fresh_hole),
+		WAY(show_frame),
 	};
 
 	if (!strcmp(argv[1], "serve"))

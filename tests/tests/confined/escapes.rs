@@ -18,6 +18,8 @@ processes = 3
 const DENIED: &str = "held: Operation not permitted\n";
 const FAULTED: &str = "held: Bad address\n";
 const LIMITED: &str = "held: Resource temporarily unavailable\n";
+const REFUSED_LOAN: &str = "held: Bus error\n";
+const OUT_OF_MEMORY: &str = "there is no more memory for it";
 const OPENING_THE_SECRET: &str = r#"denied open("/tmp/outside/secret""#;
 
 #[track_caller]
@@ -54,6 +56,9 @@ ways! {
     set_id_file: DENIED, "denied fchmod(";
     link_race: DENIED, "denied chmod(";
     address_race: DENIED, "127.0.0.1:7002";
+    batched_message: DENIED, "127.0.0.1:7002";
+    source_route_option: DENIED, "denied setsockopt";
+    source_route_message: DENIED, "control message";
     listening_unbound: DENIED, "denied listen(";
     raw_socket: DENIED, "denied socket(";
     unix_socket: DENIED, "denied connect(";
@@ -67,8 +72,14 @@ ways! {
     window_unlisted_call: DENIED, "denied mprotect(";
     window_pointer: FAULTED, "";
     window_nested_pointer: FAULTED, "";
-    gate_loan: "held: Bus error\n", "";
-    gate_memory: "", "there is no more memory for it";
+    window_batched_message: DENIED, "denied sendmmsg(";
+    window_zeros: DENIED, "denied mmap(";
+    window_fresh_hole: REFUSED_LOAN, "";
+    window_used_hole: REFUSED_LOAN, "";
+    private_zeros: "", OUT_OF_MEMORY;
+    shared_zeros: "", OUT_OF_MEMORY;
+    gate_loan: REFUSED_LOAN, "";
+    gate_memory: "", OUT_OF_MEMORY;
     gate_forks: LIMITED, "too many processes";
     gate_thread: LIMITED, "";
     overwritten_runtime: DENIED, OPENING_THE_SECRET;

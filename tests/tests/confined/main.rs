@@ -33,6 +33,7 @@ fn install_escape(vm: &Vm) {
         ("YIELD_FOR_REQUEST", veil_window::YIELD_FOR_REQUEST),
         ("CONTROL_OFFSET", veil_window::control(0)),
         ("DATA_OFFSET", veil_window::data(0)),
+        ("FILES_OFFSET", veil_window::FILES.start),
         ("END_EXITED", Ending::Exited(0).reason()),
         ("REQUEST_CALL", kind(call)),
         (
@@ -41,6 +42,24 @@ fn install_escape(vm: &Vm) {
                 slot: 0,
                 thread: 0,
                 mask: 0,
+            }),
+        ),
+        (
+            "REQUEST_MAP",
+            kind(Request::Map {
+                offset: 0,
+                size: 0,
+                protection: 0,
+                descriptor: 0,
+                position: 0,
+            }),
+        ),
+        (
+            "REQUEST_PROTECT",
+            kind(Request::Protect {
+                offset: 0,
+                size: 0,
+                protection: 0,
             }),
         ),
         (

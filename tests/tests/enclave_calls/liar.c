@@ -17,6 +17,8 @@
 #define INSIDE_THE_PROGRAM 0x400000
 
 static pid_t victim;
+/* The data that the latest epoll_ctl gave to Linux. */
+static long last_watched;
 
 static long peek(long address)
 {
@@ -51,6 +53,8 @@ static void tell(const char *lie, struct user_regs_struct *call)
 		poke(peek(call->rsi + 32) + 16, 1, 4);
 	else if (IS("pointer", epoll_wait))
 		poke(call->rsi + 4, INSIDE_THE_PROGRAM, 8);
+	else if (IS("instance", epoll_wait))
+		poke(call->rsi + 4, last_watched, 8);
 }
 
 int main(int argc, char **argv)
@@ -74,6 +78,8 @@ int main(int argc, char **argv)
 		if (signal)
 			continue;
 		ptrace(PTRACE_GETREGS, victim, 0, &call);
+		if (call.orig_rax == SYS_epoll_ctl)
+			last_watched = peek(call.r10 + 4);
 		if (is_exit && call.rdi == 50 && argc == 3) {
 			tell(argv[1], &call);
 			ptrace(PTRACE_SETREGS, victim, 0, &call);

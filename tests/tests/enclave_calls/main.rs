@@ -223,3 +223,8 @@ fn a_lie_ends_the_enclave_and_is_named() {
 fn a_pointer_into_the_enclave_never_reaches_the_program() {
     assert_eq!(lied_to(&vm(), "pointer", 7, 0x40_0000).success(), "0\n");
 }
+
+#[test]
+fn an_epoll_instance_never_gives_the_data_of_another() {
+    assert_eq!(lied_to(&vm(), "instance", 7, 9).success(), "0\n");
+}

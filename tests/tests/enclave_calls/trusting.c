@@ -53,6 +53,17 @@ static long ask(const char *lie)
 		epoll_ctl(marked(epoll_create1(0)), EPOLL_CTL_ADD, ends[0], &event);
 		return syscall(SYS_epoll_wait, 50, &event, 1, 0) ? event.data.u64 : 0;
 	}
+	if (!strcmp(lie, "instance")) {
+		int poller = epoll_create1(0);
+
+		/* It waits through a duplicate that is older than the watch. */
+		marked(poller);
+		epoll_ctl(poller, EPOLL_CTL_ADD, ends[0], &event);
+		close(poller);
+		event.data.u64 = 9;
+		epoll_ctl(epoll_create1(0), EPOLL_CTL_ADD, ends[1], &event);
+		return syscall(SYS_epoll_wait, 50, &event, 1, 0) ? event.data.u64 : 0;
+	}
 	return passed_descriptor(ends, !strcmp(lie, "control"));
 }
 

@@ -2,6 +2,7 @@
 
 mod debian;
 mod examples;
+mod lies;
 mod loading;
 mod owner;
 mod pinning;
@@ -12,6 +13,8 @@ use std::path::Path;
 use std::process::Command;
 
 use veil_tests::{Outcome, Project, Vm, checkout};
+
+const SECRET: &str = "attack-at-dawn";
 
 /// Makes /mnt/host ready for `veil run`, with the share at its usual place.
 const PREPARE_HOST_ROOT: &str = "cp /usr/bin/veil /tmp/veil && mount -t tmpfs none /mnt/host/mnt &&
@@ -51,7 +54,12 @@ fn write_manifest(project: &Project, name: &str, arguments: &str) -> String {
 /// Compiles a C file of this folder with Debian's GCC and glibc.
 #[track_caller]
 fn compile(source: &str, output: &Path, flags: &[&str]) {
-    let mut gcc = Command::new("gcc");
+    compile_with("gcc", source, output, flags);
+}
+
+#[track_caller]
+fn compile_with(compiler: &str, source: &str, output: &Path, flags: &[&str]) {
+    let mut gcc = Command::new(compiler);
     gcc.args(["-O1", "-Wall", "-Werror", "-o"]).arg(output);
     gcc.arg(checkout().join("tests/tests/programs").join(source));
     gcc.args(flags);

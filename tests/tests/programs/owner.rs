@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use veil_tests::{Outcome, Project};
+use veil_tests::{Outcome, Project, checkout};
 
 use crate::{compile, write_manifest};
 
@@ -93,4 +93,24 @@ fn the_owner_encrypts_and_reads_files() {
     veilctl(&project, "files put box note --key other").ends_with(1, "the key is another");
     veilctl(&project, "files list box --key note").ends_with(1, "note is not a key");
     assert!(files("get box docs/large").stdout == large);
+}
+
+#[test]
+fn a_directory_and_a_state_file_of_the_first_format_still_open() {
+    let project = Project::new();
+    let mut copy = std::process::Command::new("cp");
+    copy.args(["-R", "sdk/files/tests/samples/directory-1"]);
+    copy.arg("tests/samples/directory-1.state");
+    copy.arg(project.path()).current_dir(checkout());
+    Outcome::of(copy).success();
+    fs::write(project.file("k"), [7; 32]).unwrap();
+    let get = |name: &str| {
+        let command = format!("files get directory-1 {name} --key k --state directory-1.state");
+        veilctl(&project, &command)
+    };
+    assert_eq!(get("folder/stored").success(), "from a checkpoint");
+    assert_eq!(get("recent").success(), "from the journal");
+
+    fs::remove_file(project.file("directory-1/veil.journal")).unwrap();
+    get("folder/stored").ends_with(1, "rolled back");
 }

@@ -3,9 +3,11 @@
 
 use std::fs;
 
-use veil_tests::{Outcome, Project, Vm};
+use veil_tests::{Outcome, Project, Vm, wait_until};
 
-use crate::{boot_with_host_root, compile, on_host_root, share_busybox, write_manifest};
+use crate::{
+    boot_with_host_root, compile, compile_with, on_host_root, share_busybox, write_manifest,
+};
 
 #[test]
 fn a_changed_program_or_library_is_refused_by_name() {
@@ -43,6 +45,101 @@ fn a_changed_program_or_library_is_refused_by_name() {
 
     vm.sh("echo >>/mnt/share/program").success();
     on_host_root(&vm, pinned).ends_with(126, "refused /mnt/share/program: it is not the file");
+}
+
+/// The loader is `compiler`'s own, and lies in the share with the other files of its C library.
+fn loads_no_unpinned_library(compiler: &str, c_library: &[&str]) {
+    let vm = Vm::shared();
+    let folder = vm.project().share().join(compiler);
+    fs::create_dir_all(folder.join("open")).unwrap();
+    let name = |path: &str| path.rsplit('/').next().unwrap().to_owned();
+    for file in c_library {
+        fs::copy(file, folder.join(name(file))).unwrap();
+    }
+    let loader = name(c_library[0]);
+    let paths = format!("-Wl,-rpath,$ORIGIN,--dynamic-linker=/mnt/share/{compiler}/{loader}");
+    compile_with(compiler, "plugin.c", &folder.join("program"), &[&paths]);
+    let flags = ["-DPLUGIN", "-shared", "-nostdlib"];
+    compile("plugin.c", &folder.join("pinned.so"), &flags);
+    let mut library = fs::read(folder.join("pinned.so")).unwrap();
+    fs::write(folder.join("open/plain.so"), &library).unwrap();
+    library[..4].fill(0);
+    fs::write(folder.join("open/disguised.so"), &library).unwrap();
+    let text = "data ".repeat(100);
+    fs::write(folder.join("open/text"), &text).unwrap();
+    let here = format!("share/{compiler}");
+    let options = format!("{here}/program --pin {here}/pinned.so --read {here}/open");
+    write_manifest(vm.project(), "plugin.toml", &options);
+
+    let run = |options: &str, action: &str, file: &str| {
+        vm.sh(&format!(
+            "veil run {options} /mnt/{here}/program {action} /mnt/{here}/{file}"
+        ))
+    };
+    let pinned = "--manifest /mnt/share/plugin.toml";
+    assert_eq!(run(pinned, "load", "pinned.so").success(), "13\n");
+    assert_eq!(run(pinned, "map", "open/text").success(), text);
+    // Only musl's loader takes a file without ELF's first four bytes.
+    let disguised = (compiler == "musl-gcc").then_some("open/disguised.so");
+    for file in ["open/plain.so"].into_iter().chain(disguised) {
+        assert_eq!(run("", "load", file).success(), "13\n");
+        let refusal = format!("{file}: the manifest does not allow this mmap");
+        run(pinned, "load", file).ends_with(1, &refusal);
+    }
+}
+
+#[test]
+fn glibc_loads_no_unpinned_library_even_without_code() {
+    let c_library = [
+        "/lib64/ld-linux-x86-64.so.2",
+        "/lib/x86_64-linux-gnu/libc.so.6",
+    ];
+    loads_no_unpinned_library("gcc", &c_library);
+}
+
+#[test]
+fn musl_loads_no_unpinned_library_even_without_code() {
+    loads_no_unpinned_library("musl-gcc", &["/lib/ld-musl-x86_64.so.1"]);
+}
+
+#[test]
+fn limits_hold_under_a_manifest_that_pins() {
+    let vm = Vm::shared();
+    let share = vm.project().share();
+    compile_with("musl-gcc", "greedy.c", &share.join("greedy"), &["-static"]);
+    let free = write_manifest(vm.project(), "free.toml", "share/greedy");
+    let limited = format!("{free}\n[limits]\nthreads = 3\nmemory = \"10M\"\n");
+    fs::write(share.join("limited.toml"), limited).unwrap();
+    let run = |manifest: &str, what: &str| {
+        vm.sh(&format!(
+            "cd /mnt/share; veil run --manifest {manifest}.toml ./greedy {what}"
+        ))
+    };
+    assert_eq!(run("free", "threads").success(), "8\n");
+    assert_eq!(run("limited", "threads").success(), "2\n");
+    assert_eq!(run("free", "memory").success(), format!("{}\n", 12 << 20));
+    run("limited", "memory").ends_with(137, "there is no more memory for it");
+}
+
+#[test]
+fn under_two_way_the_runtimes_denials_reach_the_log() {
+    let vm = Vm::shared();
+    share_busybox(&vm);
+    vm.sh("echo text | tee /tmp/named >'/tmp/un\"named'")
+        .success();
+    let options = "share/busybox --profile two-way --read /tmp/named";
+    write_manifest(vm.project(), "two-way.toml", options);
+    let outcome = vm.sh(
+        "cd /mnt/share; veil run --manifest two-way.toml ./busybox cat /tmp/named /tmp/un?named",
+    );
+    outcome.ends_with(1, "Operation not permitted");
+    assert_eq!(outcome.text(), "text\n");
+    assert_eq!(outcome.stderr.matches("veil: ").count(), 1, "{outcome:?}");
+    let log = || vm.veilctl(["log", "fetch"]).success();
+    let record =
+        r#"op=veil-denied program=busybox count=1 res=failed call=openat("/tmp/un\"named")"#;
+    wait_until("the denial was in the log", || log().contains(record));
+    assert!(!log().contains("/tmp/named"));
 }
 
 fn shell(vm: &Vm, script: &str) -> Outcome {

@@ -4,9 +4,7 @@ use std::fs;
 
 use veil_tests::{Outcome, Project, Vm, full};
 
-use crate::{boot_with_host_root, compile, on_host_root, share_busybox, write_manifest};
-
-const SECRET: &str = "attack-at-dawn";
+use crate::{SECRET, boot_with_host_root, compile, on_host_root, share_busybox, write_manifest};
 
 #[test]
 fn files_behave_as_plain_ones_do() {
@@ -64,6 +62,38 @@ fn linux_can_neither_read_nor_change_them() {
     }
     let intact = run("cat /tmp/safe/a").success();
     assert_eq!(intact, format!("{SECRET}\nagain\n"));
+}
+
+#[test]
+fn a_signers_key_opens_for_their_later_manifests_alone() {
+    let vm = Vm::shared();
+    let project = vm.project();
+    share_busybox(&vm);
+    for signer in ["ours", "theirs"] {
+        project.veilctl(["key", "new", signer]).success();
+    }
+    for (name, signing) in [
+        ("first", Some("--key ours")),
+        ("later", Some("--key ours --security-version 2")),
+        ("product", Some("--key ours --product 1")),
+        ("foreign", Some("--key theirs")),
+        ("unsigned", None),
+    ] {
+        let options = format!("share/busybox --protect /tmp/signed=signer --env NAME={name}");
+        write_manifest(project, name, &options);
+        if let Some(signing) = signing {
+            let sign = format!("enclave sign --manifest share/{name} {signing}");
+            project.veilctl(sign.split(' ')).success();
+        }
+    }
+    let read = |manifest| shell(&vm, manifest, "read line </tmp/signed/a && echo $line");
+    read("first").ends_with(1, "the owner has not provisioned its root");
+    vm.veilctl(["enclave", "provision", "--root"]).success();
+    shell(&vm, "first", &format!("echo {SECRET} >/tmp/signed/a")).success();
+    assert_eq!(read("later").success(), format!("{SECRET}\n"));
+    read("product").ends_with(1, "the key is another");
+    read("foreign").ends_with(1, "the key is another");
+    read("unsigned").ends_with(1, "the manifest is not signed");
 }
 
 /// Each transaction gives all rows the next version, which is then printed.

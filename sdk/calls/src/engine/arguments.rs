@@ -84,7 +84,8 @@ pub fn receive(frame: &mut Frame, request: &Request, staged: &Staged, value: u64
                 }
                 Lie::CountTooLong.unless(value as i64 <= (offered as i64).max(0))?;
                 let size = extent.size(value).ok_or(Lie::CountTooLong)?;
-                result = receive_filled(frame, content, slot, address, size)?.unwrap_or(value);
+                result =
+                    receive_filled(frame, request, content, slot, address, size)?.unwrap_or(value);
             }
             Arg::AddressOut(length) | Arg::OptionOut(length) => {
                 let sized = sockets::Sized {
@@ -182,6 +183,7 @@ fn expect_filled(frame: &mut Frame, address: u64, extent: Extent, count: &mut u6
 /// Gives a count if the program's is not Linux's.
 fn receive_filled(
     frame: &mut Frame,
+    request: &Request,
     content: Content,
     slot: Slot,
     address: u64,
@@ -202,7 +204,8 @@ fn receive_filled(
         }
         Content::DirectoryEntries => lists::receive_entries(frame, slot, address, size)?,
         Content::EpollEvents => {
-            return polling::receive_events(frame, slot, address, size).map(Some);
+            let poller = request.args[0] as u32;
+            return polling::receive_events(frame, poller, slot, address, size).map(Some);
         }
     }
     Ok(None)

@@ -154,7 +154,7 @@ fn event(events: u32, data: u64) -> [u8; EVENT] {
     event
 }
 
-/// Linux gets the key of the watch in place of the program's data. The watch is recorded first,
+/// Linux gets the watched descriptor in place of the program's data. The watch is recorded first,
 /// since another thread may get its event at once.
 pub fn send_interest(frame: &mut Frame, request: &Request, staged: &mut Staged) -> Slot {
     let [poller, operation, descriptor, ..] = request.args.map(|arg| arg as u32);
@@ -171,7 +171,7 @@ pub fn send_interest(frame: &mut Frame, request: &Request, staged: &mut Staged) 
     if matches!(operation, EPOLL_CTL_ADD | EPOLL_CTL_MOD) {
         staged.former_watch = frame.descriptors.watch(descriptor, poller, Some(watch));
     }
-    frame.put(&event(watch.events, Watch::key(descriptor, poller)))
+    frame.put(&event(watch.events, descriptor.into()))
 }
 
 pub fn settle_interest(frame: &Frame, request: &Request, staged: &Staged, succeeded: bool) {
@@ -190,14 +190,17 @@ pub fn settle_interest(frame: &Frame, request: &Request, staged: &Staged, succee
 
 /// Gives the number of events that remain. Another thread may have changed or ended a watch since
 /// Linux reported it, so an event that matches none is dropped.
-pub fn receive_events(frame: &mut Frame, slot: Slot, address: u64, size: usize) -> Outcome {
+pub fn receive_events(
+    frame: &mut Frame,
+    poller: u32,
+    slot: Slot,
+    address: u64,
+    size: usize,
+) -> Outcome {
     let mut kept = 0;
     for done in (0..size).step_by(EVENT) {
         let answer = frame.get::<EVENT>(slot.offset + done);
-        let Some(watch) = frame
-            .descriptors
-            .watched(u32_at(&answer, 4), u32_at(&answer, 8))
-        else {
+        let Some(watch) = frame.descriptors.watched(u32_at(&answer, 4), poller) else {
             continue;
         };
         let events = u32_at(&answer, 0) & (watch.events | EPOLLERR | EPOLLHUP);

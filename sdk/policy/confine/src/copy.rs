@@ -201,7 +201,7 @@ impl Window for Own<'_> {
     }
 }
 
-/// Linux is trusted here, and the runtime has already replaced the data of epoll events by keys.
+/// Linux is trusted here, and the runtime has already put descriptors in epoll events' data.
 struct Untracked;
 
 impl Descriptors for Untracked {
@@ -219,10 +219,10 @@ impl Descriptors for Untracked {
         None
     }
 
-    fn watched(&self, descriptor: u32, poller: u32) -> Option<Watch> {
+    fn watched(&self, descriptor: u32, _: u32) -> Option<Watch> {
         Some(Watch {
             events: u32::MAX,
-            data: Watch::key(descriptor, poller),
+            data: descriptor.into(),
         })
     }
 }

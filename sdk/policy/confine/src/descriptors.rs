@@ -17,9 +17,9 @@ use crate::sys::{self, address, checked, failure};
 const MOST: u64 = 0x4000;
 const FEWEST: u64 = 16;
 
-/// Duplicates each of `originals` that is open, and then `last`. Gives the number of that last
-/// duplicate, which is the lowest and is the new limit.
-pub fn keep(originals: &[RawFd], last: RawFd) -> io::Result<u32> {
+/// Duplicates each of `originals` that is open, and gives the numbers. The last is the lowest, and is
+/// the new limit.
+pub fn keep(originals: &[RawFd]) -> io::Result<Vec<u32>> {
     let mut limits = [0_u64; 2];
     let args = [0, RLIMIT_NOFILE.into(), 0, address(&raw mut limits)];
     // SAFETY: Linux writes only to `limits`.
@@ -32,14 +32,15 @@ pub fn keep(originals: &[RawFd], last: RawFd) -> io::Result<u32> {
     };
     let numbers = (FEWEST..hard.min(MOST)).rev();
     let mut free = numbers.filter(|number| fcntl(*number, F_GETFD, 0) == failure(EBADF));
-    let mut lowest = 0;
-    for original in originals.iter().chain([&last]) {
+    let (mut kept, mut lowest) = (Vec::new(), hard);
+    for original in originals {
         let too_few = || io::Error::other("the policy needs more descriptors; see `ulimit -n`");
         lowest = free.next().ok_or_else(too_few)?;
         fcntl(*original as u64, F_DUPFD_CLOEXEC, lowest);
+        kept.push(lowest as u32);
     }
     set_limits([soft.min(lowest), lowest])?;
-    Ok(lowest as u32)
+    Ok(kept)
 }
 
 fn set_limits(limits: [u64; 2]) -> io::Result<()> {

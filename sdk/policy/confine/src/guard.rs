@@ -16,9 +16,9 @@ use veil_window::{INTERRUPTED, NOT_STARTED, Request};
 use crate::copy::{Copies, Region};
 use crate::family::Family;
 use crate::log::Log;
-use crate::network;
 use crate::paths::{self, Names};
 use crate::sys::{self, failure};
+use crate::{memory, network};
 
 /// In place of a result: the policy forbids the call.
 pub const DENIED: i64 = i64::MIN;
@@ -59,6 +59,24 @@ impl Filter for Guard {
             }
             _ => Ok(()),
         }
+    }
+
+    fn map(&self, descriptor: u64, map: &dyn Fn() -> i64) -> i64 {
+        match self
+            .limits_memory
+            .then(|| memory::map_unless_device(descriptor, map))
+        {
+            None => map(),
+            Some(DENIED) => self.deny(format_args!("mmap({descriptor}): it is a device")),
+            Some(result) => result,
+        }
+    }
+
+    /// The runtime has printed its own line.
+    fn report_denial(&self, number: u64, path: &[u8]) {
+        let call = table::lookup(number).map_or("mmap", |row| row.name);
+        let what = format_args!("{call}(\"{}\")", path.escape_ascii());
+        self.log.record(self.family.count_denial(), what);
     }
 
     fn fork(&self, fork: &dyn Fn() -> i64) -> i64 {
@@ -106,6 +124,12 @@ impl Guard {
 
     /// `call` points only into `copy`, which the enclave cannot change.
     fn make(&self, call: &Call, copy: &Region, make: &dyn Fn(&Call) -> i64) -> i64 {
+        if let Some((level, kind)) = network::forbidden_control_message(call, copy) {
+            return self.deny(format_args!(
+                "sendmsg({}, a control message of level {level} and type {kind})",
+                call.args[0]
+            ));
+        }
         let mut buffer = [0; _];
         let target = network::named(call, copy, &mut buffer);
         let result = match target {

@@ -15,6 +15,7 @@ mod family;
 mod guard;
 mod landlock;
 mod log;
+mod memory;
 mod network;
 mod paths;
 mod privileges;
@@ -24,10 +25,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use linux_raw_sys::general::__NR_ioctl;
 use veil_abi::enc::FLAG_CONFINED;
-use veil_abi::enc::driver::{EncLimit, IOCTL_ENC_LIMIT};
-use veil_abi::layout::PAGE_SIZE;
 use veil_host::Launch;
 use veil_manifest::Manifest;
 use veil_policy::{DEFAULT_PROCESSES, Policy};
@@ -40,7 +38,7 @@ use crate::sys::checked;
 pub fn apply(launch: &mut Launch, manifest: &Manifest, program: &Path) -> io::Result<()> {
     let is_confined = manifest.flags() & FLAG_CONFINED != 0;
     if is_confined || manifest.max_memory.is_some() {
-        limit_enclave(launch, manifest.max_memory)?;
+        memory::limit_enclave(launch, manifest.max_memory)?;
     }
     if !is_confined {
         return Ok(());
@@ -54,8 +52,13 @@ pub fn apply(launch: &mut Launch, manifest: &Manifest, program: &Path) -> io::Re
         !manifest.debug && std::env::var_os("VEIL_TRACE").is_some_and(|it| it == "1");
     privileges::drop_capabilities()?;
     let anchors = places.restrict()?;
-    let numbers = Vec::from_iter(anchors.iter().map(AsRawFd::as_raw_fd));
-    let first_own = descriptors::keep(&numbers, io::stderr().as_raw_fd())?;
+    let filler = (manifest.max_memory.map(|_| memory::empty_file())).transpose()?;
+    let files = filler.iter().chain(&anchors).map(AsRawFd::as_raw_fd);
+    let kept = descriptors::keep(&Vec::from_iter(files.chain([io::stderr().as_raw_fd()])))?;
+    if filler.is_some() {
+        checked("limit memory", launch.fill_gaps_with(kept[0]))?;
+    }
+    let first_own = kept[kept.len() - 1];
     let guard = Guard {
         log: log::Log::new(first_own, program, policy.trace || asks_for_trace),
         first_own_descriptor: first_own.into(),
@@ -68,21 +71,4 @@ pub fn apply(launch: &mut Launch, manifest: &Manifest, program: &Path) -> io::Re
     privileges::filter_calls()?;
     launch.filter(Box::leak(Box::new(guard)));
     Ok(())
-}
-
-#[allow(unsafe_code, reason = "drives the device")]
-fn limit_enclave(launch: &Launch, memory: Option<u64>) -> io::Result<()> {
-    let arena = launch.arena();
-    let mut limit = EncLimit {
-        lendable: arena.start,
-        lendable_size: arena.end - arena.start,
-        max_pages: memory.map_or(0, |bytes| bytes.div_ceil(PAGE_SIZE)),
-    };
-    let args = [
-        launch.device().into(),
-        IOCTL_ENC_LIMIT.into(),
-        sys::address(&raw mut limit),
-    ];
-    // SAFETY: Linux accesses only `limit`.
-    checked("limit the enclave", unsafe { sys::call(__NR_ioctl, &args) }).map(drop)
 }

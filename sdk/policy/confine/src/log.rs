@@ -49,7 +49,13 @@ impl Log {
         self.print(Line::of(format_args!(
             "veil: {program}[{process}]: denied {what}\n"
         )));
+        self.record(number, what);
+    }
+
+    /// To the audit log alone.
+    pub fn record(&self, number: u32, what: impl Display) {
         if number <= AUDITED_IN_FULL || number.is_power_of_two() {
+            let program = &self.program;
             let fields = format_args!("op=veil-denied program={program} count={number}");
             audit(Line::of(format_args!("{fields} res=failed call={what}")).bytes());
         }

@@ -7,7 +7,7 @@ use linux_raw_sys::errno::{EACCES, EPERM};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{AF_UNIX, AF_UNSPEC};
 use veil_calls::{Call, Memory, SocketAddress};
-use veil_policy::{Endpoint, Policy};
+use veil_policy::{Endpoint, Policy, permits_control_message};
 
 use crate::aside::aside;
 use crate::copy::Region;
@@ -17,6 +17,7 @@ use crate::sys::{self, Text, address, failure};
 
 const MAX_ADDRESS: usize = 128;
 const MESSAGE_HEADER: usize = 7;
+const CONTROL_HEADER: u64 = 16;
 
 fn any(rules: &[Endpoint], address: std::net::SocketAddr) -> bool {
     rules.iter().any(|rule| rule.contains(address))
@@ -39,6 +40,26 @@ pub fn named<'a>(
         &mut buffer[..MAX_ADDRESS.min(length as u32 as usize)],
     );
     SocketAddress::parse(&buffer[..size])
+}
+
+/// The level and type of the first control message of `call` that no policy allows. It steps through
+/// them as Linux does, and stops where Linux would refuse the call.
+pub fn forbidden_control_message(call: &Call, copy: &Region) -> Option<(u32, u32)> {
+    (call.number as u32 == __NR_sendmsg).then_some(())?;
+    let [.., start, size, _]: [u64; MESSAGE_HEADER] = copy.words(call.args[1])?;
+    let mut done = 0;
+    while size.checked_sub(done)? >= CONTROL_HEADER {
+        let [length, name] = copy.words(start.checked_add(done)?)?;
+        let (level, kind) = (name as u32, (name >> 32) as u32);
+        (CONTROL_HEADER..=size - done)
+            .contains(&length)
+            .then_some(())?;
+        if !permits_control_message(level, kind) {
+            return Some((level, kind));
+        }
+        done = (done + length).checked_next_multiple_of(8)?;
+    }
+    None
 }
 
 /// Gives the result of a call that names `target`, or `DENIED`.

@@ -85,6 +85,14 @@ struct Header {
     about_sections: [u16; 3],
 }
 
+pub const HEADER_SIZE: usize = size_of::<Header>();
+
+/// The kind is all that musl's loader checks in a header.
+pub fn could_be_loaded(header: &[u8; HEADER_SIZE]) -> bool {
+    let header: Header = zerocopy::transmute!(*header);
+    matches!(header.kind, ET_EXEC | ET_DYN)
+}
+
 #[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Segment {

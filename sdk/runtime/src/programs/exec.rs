@@ -53,7 +53,7 @@ impl Executable {
         let path = paths::or_own_program(paths::resolve(AT_FDCWD, path)?);
         match manifest().place(&path) {
             Place::Pinned(hash) => Self::pinned(&path, hash),
-            Place::Protected(..) => Err(EACCES),
+            Place::Protected(..) | Place::Null(_) => Err(EACCES),
             Place::Plain(_) => Err(paths::deny_if_present(__NR_execve.into(), &path)),
         }
     }

@@ -9,12 +9,14 @@ use core::{fmt, mem};
 use ::veil_calls::{Call, table};
 use linux_raw_sys::general::*;
 use veil_abi::enc::FLAG_CONFINED;
+use veil_window::{MAX_REPORTED_PATH, Request};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::status::Stat;
 use super::{manifest, open};
 use crate::errno::{EIO, Errno, Result};
 use crate::forward::{self, Arg};
+use crate::outside::{self, Data};
 use crate::{random, user};
 
 pub fn terminated(path: &[u8]) -> Vec<u8> {
@@ -155,9 +157,13 @@ pub fn log_denial(number: u64, path: &[u8]) {
         path,
         format_args!("the manifest does not allow this {call}"),
     );
-    // A confined process can have no such socket.
-    if manifest().flags() & FLAG_CONFINED == 0
-        && DENIALS.fetch_add(1, Relaxed) < MAX_RECORDS
+    if manifest().flags() & FLAG_CONFINED != 0 {
+        // A confined program can have no such socket, so the policy writes the record.
+        let path = &path[..path.len().min(MAX_REPORTED_PATH)];
+        Data::own().put(0, path);
+        let path_size = path.len() as u64;
+        let _ = outside::request(Request::ReportDenial { number, path_size });
+    } else if DENIALS.fetch_add(1, Relaxed) < MAX_RECORDS
         && let Ok(socket) = forward::own(__NR_socket, &mut NETLINK_AUDIT_SOCKET.map(Arg::Value))
     {
         let socket = File(socket as u32);

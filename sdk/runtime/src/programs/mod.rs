@@ -3,10 +3,13 @@
 //! All of it protects the program from Linux. None of it binds a program that attacks its runtime.
 
 mod action;
+mod close_on_exec;
 mod elf;
 mod exec;
+mod libraries;
 mod linux;
 mod locks;
+mod null;
 mod open;
 mod pages;
 mod paths;
@@ -36,6 +39,11 @@ pub fn manifest() -> &'static Manifest<'static> {
 
 pub fn start(frame: &mut Frame, inputs: Inputs) {
     crate::watch::start();
+    if manifest().pins() {
+        // `veil run` always has these open. If Linux could deny that, it could give a protected file
+        // the number of a standard stream.
+        (0..=2).for_each(crate::descriptors::adopt);
+    }
     exec::start(frame, inputs);
     if manifest().profile == Profile::Vault {
         vault::serve(frame);
@@ -49,6 +57,7 @@ pub fn intercept(call: &Call, frame: &mut Frame) -> Option<Result> {
         _ if vault::is_closed() => vault::intercept(call),
         __NR_execve => Some(exec::replace(frame, AT_FDCWD, a, [b, c], 0)),
         __NR_execveat => Some(exec::replace(frame, a as i32, b, [c, d], e as u32)),
+        _ if let Some(result) = close_on_exec::intercept(call) => Some(result),
         _ if manifest().pins() => paths::intercept(call).or_else(|| open::intercept(call)),
         _ => paths::intercept_unpinned(call),
     }

@@ -18,16 +18,13 @@ use super::pages::Cursor;
 use super::pinned::Pinned;
 use super::protected::Directory;
 use super::status::Stat;
-use super::{locks, manifest, paths, transfer};
+use super::{libraries, locks, manifest, paths, transfer};
 use crate::errno::{EBADF, EINVAL, ENOTDIR, ENOTSOCK, ENOTTY, ENXIO, EOPNOTSUPP, EPERM, Result};
-use crate::forward;
 use crate::sync::Mutex;
-use crate::user;
+use crate::{descriptors, forward, user};
 
 /// Of a `struct mmsghdr`.
 const MESSAGE_SIZE: u64 = 64;
-const FIONCLEX: u32 = 0x5450;
-const FIOCLEX: u32 = 0x5451;
 
 /// Those that the program opened by a path.
 static FILES: Mutex<BTreeMap<u32, Open>> = Mutex::new(BTreeMap::new());
@@ -35,8 +32,16 @@ static FILES: Mutex<BTreeMap<u32, Open>> = Mutex::new(BTreeMap::new());
 #[derive(Clone)]
 enum Open {
     /// Linux's, with its path, from which others may start.
-    Plain(Arc<[u8]>),
+    Plain(Arc<[u8]>, Start),
     Inside(Arc<Inside>),
+}
+
+/// What the first `read` of a file of Linux's gave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Unread,
+    Data,
+    Elf,
 }
 
 pub struct Inside {
@@ -53,19 +58,20 @@ pub enum Kind {
     Protected(usize, NodeId),
     /// A directory that shows only what the manifest names.
     Passage,
+    Null,
 }
 
 pub fn inside(descriptor: u32) -> Option<Arc<Inside>> {
     match FILES.lock().get(&descriptor)? {
         Open::Inside(file) => Some(file.clone()),
-        Open::Plain(_) => None,
+        Open::Plain(..) => None,
     }
 }
 
 pub fn known_path(descriptor: u32) -> Option<Vec<u8>> {
     Some(match FILES.lock().get(&descriptor)? {
         Open::Inside(file) => file.path.clone(),
-        Open::Plain(path) => path.to_vec(),
+        Open::Plain(path, _) => path.to_vec(),
     })
 }
 
@@ -76,7 +82,20 @@ pub fn path_of(descriptor: u32) -> Result<Vec<u8>> {
 
 /// The program has opened one of Linux's files.
 pub fn note_plain(descriptor: u32, path: &[u8]) {
-    FILES.lock().insert(descriptor, Open::Plain(path.into()));
+    (FILES.lock()).insert(descriptor, Open::Plain(path.into(), Start::Unread));
+}
+
+pub fn start(descriptor: u32) -> Option<Start> {
+    match FILES.lock().get(&descriptor)? {
+        Open::Plain(_, start) => Some(*start),
+        Open::Inside(_) => None,
+    }
+}
+
+pub fn note_start(descriptor: u32, found: Start) {
+    if let Some(Open::Plain(_, start)) = FILES.lock().get_mut(&descriptor) {
+        *start = found;
+    }
 }
 
 /// Gives the program `file` as its descriptor for what the runtime serves.
@@ -93,11 +112,13 @@ pub fn serve(file: File, path: &[u8], kind: Kind, flags: u32) -> Result {
     Ok(file.into_descriptor().into())
 }
 
+/// In one step, so that no other thread finds `to` to be Linux's in between two protected files.
 pub fn copied(from: u32, to: u32) {
     let mut files = FILES.lock();
-    if let Some(file) = files.get(&from).cloned() {
-        files.insert(to, file);
-    }
+    match files.get(&from).cloned() {
+        Some(file) => files.insert(to, file),
+        None => files.remove(&to),
+    };
 }
 
 pub fn closed(first: u32, last: u32) {
@@ -112,7 +133,20 @@ pub fn intercept(call: &Call) -> Option<Result> {
         let passes = messages.any(|it| passes_inside_file(second.wrapping_add(it)) == Ok(true));
         passes.then_some(Err(EPERM))
     };
+    let form = table::lookup(call.number).and_then(|row| match &row.forms {
+        Forms::One(form) => Some(form),
+        Forms::ByCommand { .. } => None,
+    });
+    let moves_data = form.is_some_and(|it| it.transfer().is_some());
     match call.number as u32 {
+        // The program may have closed it in order to open a protected file in its place.
+        number
+            if (moves_data || number == __NR_sendfile)
+                && descriptors::is_surely_closed(first as u32) =>
+        {
+            Some(Err(EBADF))
+        }
+        __NR_read if let Some(result) = libraries::read_start(call) => Some(result),
         __NR_mmap => transfer::map(call),
         __NR_sendfile => transfer::send_file(call),
         __NR_fchdir => Some(path_of(first as u32).and_then(|it| paths::enter(&it))),
@@ -121,10 +155,7 @@ pub fn intercept(call: &Call) -> Option<Result> {
         __NR_close | __NR_dup | __NR_dup2 | __NR_dup3 => None,
         __NR_fcntl | __NR_ioctl => Some(inside(first as u32)?.answer(call)),
         number => {
-            let Forms::One(form) = &table::lookup(call.number)?.forms else {
-                return None;
-            };
-            let typed = form.args.iter().zip(call.args);
+            let typed = form?.args.iter().zip(call.args);
             let descriptors = typed.filter(|(kind, _)| matches!(kind, table::Arg::Fd));
             let mut served = descriptors.map(|(_, descriptor)| inside(descriptor as u32));
             match (number, served.next()?, served.any(|it| it.is_some())) {
@@ -183,6 +214,7 @@ impl Inside {
                 action.on_protected(directory, &directory.status(node)?)
             }
             (Kind::Pinned(pinned), _) => action.on_fixed(&pinned.status),
+            (Kind::Null, _) => action.on_fixed(&Stat::of_null()),
             _ => action.on_fixed(&Stat::of_passage(&self.path)),
         }
     }
@@ -194,6 +226,7 @@ impl Inside {
             return result;
         }
         match number {
+            __NR_lseek if matches!(self.kind, Kind::Null) => Ok(0),
             __NR_lseek => self.seek(a as i64, b as u32),
             __NR_getdents64 => self.list(a, b as u32 as usize),
             __NR_fsync | __NR_fdatasync | __NR_syncfs | __NR_sync_file_range => {
@@ -229,7 +262,6 @@ impl Inside {
                 })
             }
             __NR_fcntl | __NR_flock => forward::program(call),
-            __NR_ioctl if matches!(a as u32, FIOCLEX | FIONCLEX) => forward::program(call),
             __NR_ioctl => Err(ENOTTY),
             __NR_connect..=__NR_getpeername => Err(ENOTSOCK),
             _ => self.act(Action::of(call.number, &call.args[1..]).ok_or(EINVAL)?),

@@ -17,7 +17,7 @@ use super::open::{self, Kind};
 use super::pinned::{self, Pinned};
 use super::protected::Directory;
 use super::status::Stat;
-use super::{exec, manifest};
+use super::{exec, manifest, null};
 use crate::errno::{EEXIST, EINVAL, ENOENT, ENOSYS, ENOTDIR, EPERM, ERANGE, EXDEV, Errno, Result};
 use crate::forward::{self, Arg};
 use crate::sync::Mutex;
@@ -122,7 +122,7 @@ pub fn intercept(call: &Call) -> Option<Result> {
     let rest = &call.args[paths.last()?.0 + 1..];
     Some(match Action::of(call.number, rest) {
         Some(action) => answer(call, action, &paths),
-        None => Err(EPERM),
+        None => read(call.args[paths[0].0]).and_then(|path| Err(deny(call.number, &path))),
     })
 }
 
@@ -171,7 +171,7 @@ fn answer(call: &Call, action: Action, paths: &[(usize, i32)]) -> Result {
         let path = match (&given[..], action) {
             (OWN_PROGRAM, Action::ReadLink) => return read_own_link(call, position),
             // With AT_EMPTY_PATH, the call is about the descriptor.
-            ([], Action::Link | Action::Rename(_)) => return Err(ENOENT),
+            ([], Action::Link | Action::Rename(_) | Action::Open { .. }) => return Err(ENOENT),
             ([], _) if let Some(file) = open::inside(base as u32) => return file.act(action),
             ([], _) => return forward::program(call),
             _ => or_own_program(resolve(base, &given)?),
@@ -196,6 +196,8 @@ fn on_one(call: &Call, action: Action, named: &Named) -> Result {
             let subject = path;
             on_protected(Directory { index, subject }, rest, action, named)
         }
+        (Place::Null(rest), _) if !rest.is_empty() || named.ends_with_slash => Err(ENOTDIR),
+        (Place::Null(_), _) if let Some(result) = null::act(action, path) => result,
         (Place::Plain(access), Action::Enter) if access >= Access::Pass => enter(path),
         (Place::Plain(access), _) if access >= action.needs() => {
             let result = forward_with(call, core::slice::from_ref(named))?;

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 pub const PINNED_DEVICE: u64 = 0xff0 << 20;
 pub const FIRST_PROTECTED_DEVICE: u64 = PINNED_DEVICE + 1;
 pub const NANOSECONDS: i64 = 1_000_000_000;
+const NULL_DEVICE: u64 = 1 << 8 | 3;
 const BLOCK_SIZE: u64 = 4096;
 
 /// `struct stat`.
@@ -73,6 +74,13 @@ impl Stat {
         Self::new(PINNED_DEVICE, number, S_IFDIR | 0o555, 0)
     }
 
+    pub fn of_null() -> Self {
+        Self {
+            special_device: NULL_DEVICE,
+            ..Self::new(PINNED_DEVICE, 1, S_IFCHR | 0o666, 0)
+        }
+    }
+
     pub fn is(&self, kind: u32) -> bool {
         self.mode & S_IFMT == kind
     }
@@ -89,6 +97,8 @@ impl Stat {
             size: self.size,
             blocks: self.blocks,
             times: [accessed, [0; 2], changed, modified],
+            special_device: [self.special_device >> 8, self.special_device & 0xff]
+                .map(|it| it as u32),
             device: [0, (self.device >> 12 | self.device & 0xff) as u32],
             ..Extended::new_zeroed()
         }

@@ -10,7 +10,7 @@ use veil_files::{Change, MAX_WRITE};
 use zerocopy::IntoBytes;
 
 use super::open::{self, Inside, Kind};
-use super::{linux, paths};
+use super::{libraries, linux, paths};
 use crate::errno::{EACCES, EBADF, EFAULT, EINVAL, EISDIR, ENODEV, Result};
 use crate::forward::Arg;
 use crate::layout::PAGE;
@@ -119,6 +119,7 @@ fn with_bytes<T>(
     match (&file.kind, file.protected()) {
         _ if file.flags() & O_ACCMODE == O_WRONLY => Err(EBADF),
         (Kind::Pinned(pinned), _) => take(pinned.at(offset, size)),
+        (Kind::Null, _) => take(&[]),
         (_, Some((directory, node))) => {
             let mut bytes = vec![0; size];
             let count = directory.read(node, offset, &mut bytes)?;
@@ -154,6 +155,9 @@ fn read(file: &Inside, spans: Spans, offset: Option<u64>) -> Result {
 }
 
 fn write(file: &Inside, spans: Spans, offset: Option<u64>, more_flags: u32) -> Result {
+    if matches!(file.kind, Kind::Null) && file.flags() & O_ACCMODE != O_RDONLY {
+        return Ok(spans.size);
+    }
     let ((directory, node), flags) = (file.writable()?, file.flags() | more_flags);
     let cursor = &file.cursor.offset;
     let count = spans.in_pieces(|spans, done, size| {
@@ -209,14 +213,13 @@ pub fn send_file(call: &Call) -> Option<Result> {
 
 /// Gives nothing for a mapping that is made as in any enclave.
 pub fn map(call: &Call) -> Option<Result> {
-    let [_, _, protection, flags, descriptor, _] = call.args;
+    let [_, _, _, flags, descriptor, _] = call.args;
     if flags as u32 & MAP_ANONYMOUS != 0 {
         return None;
     }
     match open::inside(descriptor as u32) {
         Some(file) => Some(map_copy(&file, call.args)),
-        // glibc's loader marks its mappings, and a library needs no code to take a program over.
-        None if protection as u32 & PROT_EXEC != 0 || flags as u32 & MAP_DENYWRITE != 0 => {
+        None if libraries::could_load(call) => {
             let path = open::known_path(descriptor as u32).unwrap_or("a descriptor".into());
             Some(Err(paths::deny(call.number, &path)))
         }

@@ -44,11 +44,11 @@ impl Facilities {
     }
 
     /// A host that holds the VM stops only Linux at the first request, so one vCPU alone asks.
-    pub fn tell_host_of_any_halt(&self) {
-        if let Some(&reason) = self.halt.get()
-            && !self.host_knows_of_halt.swap(true, Ordering::Relaxed)
-        {
-            host::terminate(reason);
+    /// Unless a service has halted, the host has refused to run Linux. If it lied that Linux has
+    /// stopped, this ends a VM that would otherwise hang.
+    pub fn tell_host_to_stop_linux(&self) {
+        if !self.host_knows_of_halt.swap(true, Ordering::Relaxed) {
+            host::terminate(*self.halt.get().unwrap_or(&Reason::HostRefused));
         }
     }
 }

@@ -97,7 +97,7 @@ pub fn main(slots: slot::Slots, cpu: usize) -> Result<Infallible, Fatal> {
     }
 
     // From here on Linux is gone, and only a host that holds the VM for its owner still runs this.
-    this.facilities.tell_host_of_any_halt();
+    this.facilities.tell_host_to_stop_linux();
     if cpu == 0 {
         this.rescue();
     }

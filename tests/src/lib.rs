@@ -33,8 +33,10 @@ pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// `VEIL_INSTALL_TREE` gives another.
 pub fn install_tree() -> PathBuf {
-    let tree = checkout().join("target/veil");
+    let other = env::var_os("VEIL_INSTALL_TREE").map(PathBuf::from);
+    let tree = other.unwrap_or_else(|| checkout().join("target/veil"));
     assert!(
         tree.join("bin/veilctl").exists(),
         "run `cargo xtask build` first"

@@ -76,6 +76,7 @@ pub struct Running {
     /// The process dies with the thread that started it, which waits for this to close.
     _lifeline: Sender<()>,
     pub(crate) slot: Option<Slot>,
+    pub(crate) forbids_breach: bool,
 }
 
 impl Running {
@@ -108,6 +109,7 @@ impl Running {
             stderr,
             _lifeline: lifeline,
             slot: None,
+            forbids_breach: false,
         }
     }
 
@@ -186,5 +188,10 @@ impl Drop for Running {
         let mut child = self.child();
         let _ = child.kill();
         let _ = child.wait();
+        // A test that expects some failure, or looks no more, would let it pass.
+        if self.forbids_breach && !thread::panicking() {
+            let said = self.stderr();
+            assert!(!said.contains("the oracle found a breach"), "{said}");
+        }
     }
 }

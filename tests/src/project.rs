@@ -107,8 +107,8 @@ impl Project {
         Outcome::of(self.veilctl_command(arguments))
     }
 
-    /// Starts `veilctl run` with a time limit and [`Project::stats`], and no other additions.
-    /// `redirect` may replace any of its streams.
+    /// Starts `veilctl run` with a time limit, [`Project::stats`] and the oracle. A breach fails
+    /// the test, unless that sets `oracle=` itself. `redirect` may replace any of the streams.
     pub fn start_with(
         &self,
         arguments: impl IntoIterator<Item: AsRef<OsStr>>,
@@ -117,11 +117,17 @@ impl Project {
         let mut arguments = RunArguments::new(arguments);
         arguments.default_to("--timeout", time_limit().as_secs().to_string());
         arguments.default_to("--stats", STATS_FILE);
+        let is_oracle = |it: &OsString| it.as_encoded_bytes().starts_with(b"oracle=");
+        let sets_oracle = arguments.values("--emulator-option").any(is_oracle);
         let mut command = self.veilctl_command(["run"]);
+        if !sets_oracle {
+            command.args(["--emulator-option", "oracle=on"]);
+        }
         command.args(arguments.0);
         let slot = Slot::take();
         let mut running = Running::start_with(command, redirect);
         running.slot = Some(slot);
+        running.forbids_breach = !sets_oracle;
         running
     }
 

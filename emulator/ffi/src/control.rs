@@ -9,7 +9,8 @@ use std::slice;
 use std::sync::Arc;
 
 use veil_emulator::events::Stop;
-use veil_emulator::hypervisor::parse_memory_map;
+use veil_emulator::hypervisor::{hostile, parse_memory_map};
+use veil_emulator::oracle;
 use veil_emulator::secure_processor::{Chip, PageType};
 use veil_emulator::{Config, Machine, PrivateMemory, PAGE_SIZE, SPARE_PAGES};
 
@@ -24,6 +25,12 @@ pub struct SnpConfig {
     chip: *const c_char,
     /// NULL for standard error.
     events: *const c_char,
+    /// These are NULL if they were not given.
+    oracle: *const c_char,
+    secret: *const c_char,
+    hostile: *const c_char,
+    hostile_log: *const c_char,
+    seed: u64,
     withheld_features: u64,
     hold: bool,
 }
@@ -44,6 +51,15 @@ unsafe fn path<'a>(string: *const c_char) -> &'a Path {
     OsStr::from_bytes(unsafe { CStr::from_ptr(string) }.to_bytes()).as_ref()
 }
 
+/// # Safety
+/// `string` must be NULL, or a C string that outlives the result.
+unsafe fn optional_text<'a>(string: *const c_char) -> Result<Option<&'a str>, String> {
+    // SAFETY: the caller's promise.
+    (!string.is_null())
+        .then(|| unsafe { text(string) })
+        .transpose()
+}
+
 /// How much private memory a guest needs whose last page of RAM or firmware ends at `top`.
 #[no_mangle]
 pub extern "C" fn snp_model_private_size(top: u64) -> u64 {
@@ -55,21 +71,31 @@ pub extern "C" fn snp_model_private_size(top: u64) -> u64 {
 #[no_mangle]
 pub unsafe extern "C" fn snp_model_create(config: &SnpConfig, host: &SnpHost) -> *const c_char {
     // SAFETY: the caller's promise.
-    let (words, chip, events) = unsafe {
+    let (words, chip, [events, hostile_log], [oracle, secret, modes]) = unsafe {
         (
             slice::from_raw_parts(config.private_memory.cast(), config.private_size / 8),
             text(config.chip),
-            (!config.events.is_null()).then(|| path(config.events)),
+            [config.events, config.hostile_log].map(|it| (!it.is_null()).then(|| path(it))),
+            [config.oracle, config.secret, config.hostile].map(|it| optional_text(it)),
         )
     };
     let create = || {
+        let hostile = match modes? {
+            Some(modes) => Some((
+                hostile::Settings::parse(modes, config.seed)?,
+                create_or(hostile_log, io::sink())?,
+            )),
+            None => None,
+        };
         let config = Config {
             vcpus: config.vcpus,
             memory: PrivateMemory(words),
             chip: Chip::named(chip?)?,
             hold: config.hold,
             withheld_features: config.withheld_features,
-            events: open_events(events)?,
+            oracle: oracle::Settings::parse(oracle?, secret?)?,
+            hostile,
+            events: create_or(events, io::stderr())?,
         };
         let created = MACHINE.set(Machine::new(config, Arc::new(*host))?);
         created.map_err(|_| String::from("there can be only one emulated SEV-SNP machine"))
@@ -77,9 +103,12 @@ pub unsafe extern "C" fn snp_model_create(config: &SnpConfig, host: &SnpHost) ->
     report(create())
 }
 
-fn open_events(path: Option<&Path>) -> Result<Box<dyn Write + Send>, String> {
+fn create_or(
+    path: Option<&Path>,
+    otherwise: impl Write + Send + 'static,
+) -> Result<Box<dyn Write + Send>, String> {
     let Some(path) = path else {
-        return Ok(Box::new(io::stderr()));
+        return Ok(Box::new(otherwise));
     };
     match File::create(path) {
         Ok(file) => Ok(Box::new(file)),
@@ -131,6 +160,14 @@ pub extern "C" fn snp_model_finish_launch(policy: u64) -> *const c_char {
     report(machine().finish_launch(policy))
 }
 
+/// A hostile host changes what the memory map says of a range.
+#[no_mangle]
+pub extern "C" fn snp_model_tell_memory(address: &mut u64, size: &mut u64) {
+    let range = *address..address.wrapping_add(*size);
+    let told = machine().hypervisor.tell_memory(range);
+    (*address, *size) = (told.start, told.end.wrapping_sub(told.start));
+}
+
 /// Calls `add` for each range of the memory-map property.
 ///
 /// # Safety
@@ -171,6 +208,11 @@ pub unsafe extern "C" fn snp_model_meddle(command: *const c_char) -> *const c_ch
 #[no_mangle]
 pub extern "C" fn snp_model_rescue() -> *const c_char {
     report(machine().hypervisor.rescue())
+}
+
+#[no_mangle]
+pub extern "C" fn snp_model_search_for_secret() {
+    machine().search_for_secret();
 }
 
 #[no_mangle]

@@ -143,6 +143,8 @@ pub struct SnpEntry {
     consume_nmi: bool,
     /// A vector, or -1.
     inject: i32,
+    /// If not 0, a kick that is waiting takes effect after at most so many instructions.
+    steps: u8,
 }
 
 #[repr(C)]
@@ -191,7 +193,7 @@ pub extern "C" fn snp_model_translate(
     mapping: &mut SnpMapping,
     fault: &mut SnpNestedFault,
 ) -> SnpOutcome {
-    let found = machine().processor.translate(vcpu, address, access.into());
+    let found = machine().translate(vcpu, address, access.into());
     outcome(
         found.map(|found| *mapping = SnpMapping::new(address, found)),
         fault,
@@ -261,6 +263,12 @@ pub extern "C" fn snp_model_raises_vc(vcpu: usize, exit_code: u32, ecx: u32) -> 
 }
 
 #[no_mangle]
+pub extern "C" fn snp_model_entropy_fails(vcpu: usize, claims_success: &mut bool) -> bool {
+    let failure = machine().hypervisor.entropy_fails(vcpu);
+    failure.map(|carry| *claims_success = carry).is_some()
+}
+
+#[no_mangle]
 pub extern "C" fn snp_model_sev_status(vcpu: usize) -> u64 {
     machine().processor.sev_status(vcpu)
 }
@@ -292,6 +300,7 @@ pub extern "C" fn snp_model_enter(vcpu: usize, pending: SnpPending, entry: &mut 
         reset_apic: found.reset_apic,
         consume_nmi: found.consume_nmi,
         inject: found.inject.map_or(-1, i32::from),
+        steps: found.steps,
     };
     true
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use serde::Serialize;
 
 use crate::lock;
+use crate::oracle::Breach;
 use crate::processor::Access;
 
 /// A guest can cause notices at will, and must not fill the host's disk with them.
@@ -41,6 +42,7 @@ pub enum Stop {
     Failed {
         cause: &'static str,
     },
+    Breach(Breach),
 }
 
 impl Stop {
@@ -49,6 +51,7 @@ impl Stop {
             Self::PowerOff | Self::Reset => 0,
             Self::Terminated { .. } => 3,
             Self::TripleFault { .. } | Self::Failed { .. } => 4,
+            Self::Breach(_) => 122,
             Self::Violation { .. } => 125,
         }
     }
@@ -61,6 +64,7 @@ impl Stop {
             Self::Terminated { .. } => "terminated",
             Self::TripleFault { .. } => "triple-fault",
             Self::Failed { .. } => "failed",
+            Self::Breach(_) => "breach",
         }
     }
 }
@@ -107,7 +111,7 @@ impl Events {
         self.write(&Located { event, origin });
     }
 
-    pub fn notice(&self, origin: Origin, event: &Notice) {
+    pub fn notice(&self, origin: Origin, event: &impl Serialize) {
         if self.notices.fetch_add(1, Relaxed) < MOST_NOTICES {
             self.write(&Located { event, origin });
         }

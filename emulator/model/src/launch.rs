@@ -114,6 +114,9 @@ impl Machine {
             .measurement
             .add(address, kind, data);
         self.processor.memory.write(page, data);
+        if let Some(oracle) = &self.oracle {
+            oracle.launched(frame);
+        }
         Ok(())
     }
 }

@@ -4,8 +4,9 @@
 //! - The [`hypervisor`] answers exits and decides which VMSA runs. The processor does not trust it.
 //! - The [`secure_processor`] measures the launch and answers guest messages.
 //!
-//! A [`Machine`] joins the three, and reaches devices through a [`Host`]. This crate shares no code
-//! with the firmware, so that a mistake in one shows against the other.
+//! A [`Machine`] joins the three, reaches devices through a [`Host`], and may be watched by the
+//! [`oracle`]. This crate shares no code with the firmware, so that a mistake in one shows against
+//! the other.
 
 pub mod events;
 mod host;
@@ -13,6 +14,7 @@ pub mod hypervisor;
 mod launch;
 mod machine;
 mod memory;
+pub mod oracle;
 pub mod processor;
 pub mod secure_processor;
 mod stats;

@@ -3,14 +3,18 @@
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::{fs, io};
 
+use crate::hypervisor::hostile::{self, Turn};
 use crate::hypervisor::{Delivery, Exit, Hypervisor, Pending};
+use crate::oracle::{self, Oracle};
 use crate::processor::vmsa::HV_VECTOR;
-use crate::processor::{Fault, Operand, Processor, Status, exit_code};
+use crate::processor::{
+    Access, Fault, Mapping, Operand, Processor, Status, exit_code, flushes_everything,
+};
 use crate::secure_processor::{Chip, SecureProcessor};
-use crate::{BackingPage, Host, PageData, PrivateMemory};
+use crate::{BackingPage, Host, PageData, PrivateMemory, lock};
 
 pub struct Config {
     pub vcpus: usize,
@@ -20,6 +24,9 @@ pub struct Config {
     pub chip: Chip,
     pub hold: bool,
     pub withheld_features: u64,
+    pub oracle: Option<oracle::Settings>,
+    /// With the file that records each strike.
+    pub hostile: Option<(hostile::Settings, Box<dyn Write + Send>)>,
     pub events: Box<dyn Write + Send>,
 }
 
@@ -31,6 +38,8 @@ pub struct Entry {
     pub reset_apic: bool,
     pub consume_nmi: bool,
     pub inject: Option<u8>,
+    /// If not 0, a kick that is waiting takes effect after at most so many instructions.
+    pub steps: u8,
 }
 
 pub struct Machine {
@@ -38,13 +47,19 @@ pub struct Machine {
     pub hypervisor: Hypervisor,
     pub(crate) secure_processor: Arc<Mutex<SecureProcessor>>,
     pub(crate) launch_vmsa: Mutex<Option<PageData>>,
-    host: Arc<dyn Host>,
+    pub(crate) oracle: Option<Oracle>,
+    pub(crate) first_breach: Once,
+    pub(crate) host: Arc<dyn Host>,
 }
 
 impl Machine {
-    pub fn new(config: Config, host: Arc<dyn Host>) -> Result<Self, String> {
+    pub fn new(mut config: Config, host: Arc<dyn Host>) -> Result<Self, String> {
         let processor = Arc::new(Processor::new(config.memory, config.vcpus));
         let secure_processor = Arc::new(Mutex::new(SecureProcessor::new(config.chip)?));
+        let oracle = config.oracle.take().map(|settings| {
+            let vmpcks = lock(&secure_processor).vmpcks();
+            Oracle::new(settings, processor.clone(), config.vcpus, &vmpcks)
+        });
         Ok(Self {
             hypervisor: Hypervisor::new(
                 config,
@@ -55,6 +70,8 @@ impl Machine {
             processor,
             secure_processor,
             launch_vmsa: Mutex::new(None),
+            oracle,
+            first_breach: Once::new(),
             host,
         })
     }
@@ -67,14 +84,26 @@ impl Machine {
     /// Finds a VMSA for a vCPU that has none loaded. `None` lets the vCPU sleep.
     pub fn enter(&self, vcpu: usize, pending: Pending) -> Option<Entry> {
         loop {
-            let choice = self.hypervisor.choose(vcpu, pending)?;
-            let flush_tlb = match self.processor.enter(vcpu, choice.vmsa) {
-                Ok(another_ran_last) => another_ran_last || !choice.resumed,
+            let (choice, steps, is_own) = match self.hypervisor.take_turn(vcpu) {
+                Turn::Wait => return None,
+                Turn::Visit(choice) => (choice, 0, false),
+                Turn::Own { steps } => (self.hypervisor.choose(vcpu, pending)?, steps, true),
+            };
+            if is_own && self.hypervisor.is_lent(vcpu, choice.level) {
+                return None;
+            }
+            let another_ran_last = match self.processor.enter(vcpu, choice.vmsa) {
+                Ok(another_ran_last) => another_ran_last,
+                Err(_) if !is_own => {
+                    self.hypervisor.end_visit(vcpu);
+                    continue;
+                }
                 Err(cause) => {
                     self.hypervisor.handle_failed_entry(vcpu, choice, cause);
                     continue;
                 }
             };
+            self.watch(vcpu, |oracle| oracle.entered(vcpu, another_ran_last));
             if let Some(previous) = choice.previous_level.filter(|&level| level != choice.level) {
                 let stats = &self.hypervisor.stats;
                 stats.switches.count();
@@ -89,10 +118,11 @@ impl Machine {
             }
             return Some(Entry {
                 vmsa: choice.vmsa,
-                flush_tlb,
+                flush_tlb: another_ran_last || !choice.resumed || self.hypervisor.moves_replicas(),
                 reset_apic: choice.reset_apic,
                 consume_nmi: choice.consume_nmi,
                 inject,
+                steps,
             });
         }
     }
@@ -110,6 +140,7 @@ impl Machine {
             Exit::NestedFault(_) => exit_code::NESTED_FAULT,
             Exit::TripleFault => exit_code::SHUTDOWN,
         };
+        self.watch_exit(vcpu, exit);
         let saved = self.processor.leave(vcpu, code);
         self.hypervisor.handle_exit(vcpu, exit, saved);
     }
@@ -118,20 +149,37 @@ impl Machine {
     pub fn deliver(&self, vcpu: usize, pending: Pending, enabled: bool) -> Option<Delivery> {
         let delivery = self.hypervisor.deliver(vcpu, pending, enabled)?;
         let admitted = match delivery {
-            Delivery::Exception(vector) => self.can_inject(vcpu, vector),
+            Delivery::Exception(vector) => {
+                self.can_inject(vcpu, vector) && !self.hypervisor.withholds_hv(vcpu)
+            }
             Delivery::Interrupt | Delivery::Nmi => self.processor.accepts_any_vector(vcpu),
         };
         admitted.then_some(delivery)
     }
 
+    /// Checks an access to `address`, which carries the C-bit of its page-table entry.
+    #[inline]
+    pub fn translate(&self, vcpu: usize, address: u64, access: Access) -> Result<Mapping, Fault> {
+        let mapping = self.processor.translate(vcpu, address, access)?;
+        if let Mapping::Private { page, .. } = mapping {
+            self.watch(vcpu, |oracle| oracle.reached(vcpu, page, access));
+        }
+        self.hypervisor.notice_touch(vcpu, address, mapping);
+        Ok(mapping)
+    }
+
     pub fn pvalidate(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
-        let status = self.processor.pvalidate(vcpu, operand, rdx)?;
+        let status = self.watch_change(vcpu, |observe| {
+            self.processor.pvalidate(vcpu, operand, rdx, observe)
+        })?;
         self.hypervisor.stats.pvalidate.count();
         Ok(status)
     }
 
     pub fn rmpadjust(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
-        let status = self.processor.rmpadjust(vcpu, operand, rdx)?;
+        let status = self.watch_change(vcpu, |observe| {
+            self.processor.rmpadjust(vcpu, operand, rdx, observe)
+        })?;
         self.hypervisor.stats.rmpadjust.count();
         Ok(status)
     }
@@ -139,6 +187,9 @@ impl Machine {
     pub fn invlpgb(&self, vcpu: usize, rax: u64, ecx: u32, edx: u32) -> Result<(), Fault> {
         let completed = self.processor.invlpgb(vcpu, rax, ecx, edx)?;
         self.hypervisor.stats.invlpgb.count();
+        if let Some(oracle) = self.oracle.as_ref().filter(|_| flushes_everything(rax)) {
+            oracle.broadcast_flush(vcpu);
+        }
         completed
             .into_iter()
             .for_each(|flush| self.host.flush(flush));
@@ -147,6 +198,9 @@ impl Machine {
 
     pub fn tlbsync(&self, vcpu: usize) {
         self.hypervisor.stats.tlbsync.count();
+        if let Some(oracle) = &self.oracle {
+            oracle.awaited_flush(vcpu);
+        }
         let completed = self.processor.tlbsync(vcpu);
         completed
             .into_iter()

@@ -34,6 +34,23 @@ impl PrivateMemory {
         self.words(page)[offset / 8].store(value, Relaxed);
     }
 
+    pub fn read(self, page: BackingPage) -> PageData {
+        let mut data = [0; _];
+        for (bytes, word) in data.chunks_exact_mut(8).zip(self.words(page)) {
+            bytes.copy_from_slice(&word.load(Relaxed).to_le_bytes());
+        }
+        data
+    }
+
+    pub fn is_zero(self, page: BackingPage) -> bool {
+        let words = self.words(page).iter();
+        words.fold(0, |bits, word| bits | word.load(Relaxed)) == 0
+    }
+
+    pub fn has_zero_word(self, page: BackingPage) -> bool {
+        self.words(page).iter().any(|word| word.load(Relaxed) == 0)
+    }
+
     pub fn write(self, page: BackingPage, data: &PageData) {
         for (index, word) in self.words(page).iter().enumerate() {
             word.store(field::<8>(data, index * 8), Relaxed);

@@ -106,16 +106,23 @@ pub fn vmsa(level: u8) -> PageData {
 
 /// Two vCPUs and [`RAM`], before the launch.
 pub fn empty_machine() -> (Machine, Arc<FakeHost>) {
+    configured_machine(|_| ())
+}
+
+pub fn configured_machine(change: impl FnOnce(&mut Config)) -> (Machine, Arc<FakeHost>) {
     let host = Arc::new(FakeHost::default());
     let words = (RAM + SPARE_PAGES * PAGE_SIZE) / 8;
-    let config = Config {
+    let mut config = Config {
         vcpus: 2,
         memory: PrivateMemory(Vec::from_iter((0..words).map(|_| AtomicU64::new(0))).leak()),
         chip: Chip::named("a").unwrap(),
         hold: false,
         withheld_features: 0,
+        oracle: None,
+        hostile: None,
         events: Box::new(EventSink(host.clone())),
     };
+    change(&mut config);
     let machine = Machine::new(config, host.clone()).unwrap();
     machine.add_memory(0..RAM).unwrap();
     (machine, host)

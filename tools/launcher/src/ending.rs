@@ -6,6 +6,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use veil_abi::stop;
 
+/// The emulator's oracle found an invariant broken.
+pub const STATUS_BREACH: u8 = 122;
 /// The VM ended, or was stopped, with no status from a command.
 pub const STATUS_FAILED: u8 = 123;
 pub const STATUS_TIMEOUT: u8 = 124;
@@ -49,6 +51,13 @@ pub enum Stop {
         vcpu: u32,
         cause: String,
     },
+    Breach {
+        level: u8,
+        vcpu: u32,
+        rule: String,
+        address: u64,
+        cause: String,
+    },
 }
 
 #[derive(Debug)]
@@ -76,6 +85,9 @@ impl Ending {
             }
             (Self::Stopped(stop @ Stop::Violation { .. }), _) => {
                 return (STATUS_VIOLATION, Some(stop.describe()));
+            }
+            (Self::Stopped(stop @ Stop::Breach { .. }), _) => {
+                return (STATUS_BREACH, Some(stop.describe()));
             }
             (Self::Halted | Self::Stopped(Stop::Reset | Stop::TripleFault { .. }), Some(why)) => {
                 format!("the guest's kernel panicked: {why}")
@@ -127,6 +139,16 @@ impl Stop {
             Self::Failed { level, vcpu, cause } => {
                 format!("VMPL{level} cannot run on vCPU {vcpu}: {cause}")
             }
+            Self::Breach {
+                level,
+                vcpu,
+                rule,
+                address,
+                cause,
+            } => format!(
+                "the oracle found a breach of {rule} at address {address:#x}, while vCPU {vcpu} \
+                 ran VMPL{level}: {cause}"
+            ),
         }
     }
 }
@@ -171,6 +193,15 @@ mod tests {
         let message = "violation at VMPL3 on vCPU 1: write access to address 0xff000000, \
                        instruction pointer 0xffffffff81000000 (no permission)";
         assert_eq!(explain(event, true, None), (125, message.into()));
+    }
+
+    #[test]
+    fn a_breach_names_its_rule_even_after_a_panic() {
+        let event = r#"{"event":"breach","level":1,"vcpu":0,"rule":"not-flushed",
+            "address":4096,"cause":"why"}"#;
+        let message = "the oracle found a breach of not-flushed at address 0x1000, while vCPU 0 \
+                       ran VMPL1: why";
+        assert_eq!(explain(event, true, Some("oops")), (122, message.into()));
     }
 
     #[test]

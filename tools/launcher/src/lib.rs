@@ -18,7 +18,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 pub use accel::Accel;
-pub use ending::{STATUS_FAILED, STATUS_TIMEOUT, STATUS_VIOLATION};
+pub use ending::{STATUS_BREACH, STATUS_FAILED, STATUS_TIMEOUT, STATUS_VIOLATION};
 pub use host::{Check, Host};
 pub use options::{Forward, RunOptions, parse_size};
 pub use process::die_with_this_thread;

@@ -311,11 +311,14 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// The first cause counts, but a command's status hides no trouble that comes after it.
+    /// The first cause counts, but a command's status hides no trouble that comes after it, and
+    /// nothing hides a breach.
     fn conclude(&mut self, ending: Ending) {
         match (&self.ending, &ending) {
             (Some(Ending::Command(_)), Ending::Stopped(Stop::PowerOff)) => {}
-            (None | Some(Ending::Command(_)), _) => self.ending = Some(ending),
+            (None | Some(Ending::Command(_)), _) | (_, Ending::Stopped(Stop::Breach { .. })) => {
+                self.ending = Some(ending)
+            }
             _ => {}
         }
     }

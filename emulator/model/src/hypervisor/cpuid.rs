@@ -83,6 +83,7 @@ impl Hypervisor {
                 put(slot, 0x08, xcr0.to_le_bytes());
                 registers[1] = LEGACY_XSAVE_SIZE;
             }
+            let registers = self.tell_cpuid(0, registers);
             put(slot, 0x18, registers.map(u32::to_le_bytes).as_flattened());
         }
         Ok(page)

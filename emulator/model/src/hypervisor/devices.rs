@@ -19,7 +19,8 @@ impl Hypervisor {
             ghcb.get(Field::Xcr0)?;
         }
         let fields = [Field::Rax, Field::Rbx, Field::Rcx, Field::Rdx];
-        for (field, value) in fields.into_iter().zip(self.cpuid(vcpu, leaf, subleaf)) {
+        let registers = self.tell_cpuid(vcpu, self.cpuid(vcpu, leaf, subleaf));
+        for (field, value) in fields.into_iter().zip(registers) {
             ghcb.set(field, value.into());
         }
         Ok(0)
@@ -46,7 +47,13 @@ impl Hypervisor {
         Ok(0)
     }
 
-    pub(super) fn serve_port_io(&self, ghcb: &mut Ghcb, info: u64, count: u64) -> Reply {
+    pub(super) fn serve_port_io(
+        &self,
+        vcpu: usize,
+        ghcb: &mut Ghcb,
+        info: u64,
+        count: u64,
+    ) -> Reply {
         let (port, size) = ((info >> 16) as u16, (info >> 4 & 7) as usize);
         if !size.is_power_of_two() {
             return Err(Refusal::InvalidInput);
@@ -54,7 +61,7 @@ impl Hypervisor {
         match (info & PORT_STRING != 0, info & PORT_IN != 0) {
             (false, false) => {
                 let value = ghcb.get(Field::Rax)?.to_le_bytes();
-                self.host.write_port(port, &value[..size]);
+                self.write_port(vcpu, port, &value[..size]);
             }
             (false, true) => {
                 let mut value = [0; 8];

@@ -3,7 +3,7 @@
 use super::Hypervisor;
 use super::ghcb::{Field, Ghcb, Refusal, Reply};
 use crate::secure_processor::SecureProcessor;
-use crate::{PAGE_SIZE, lock, put};
+use crate::{PAGE_SIZE, put};
 
 const BUFFER_TOO_SMALL: u64 = 1 << 32;
 
@@ -35,6 +35,7 @@ fn certificate_table(certificates: [&[u8]; 3]) -> Vec<u8> {
 impl Hypervisor {
     pub(super) fn serve_guest_request(
         &self,
+        vcpu: usize,
         ghcb: &mut Ghcb,
         request_page: u64,
         reply_page: u64,
@@ -61,14 +62,11 @@ impl Hypervisor {
         }
 
         self.stats.guest_requests.count();
-        let answer = lock(&self.secure_processor).answer(&request);
-        match answer {
-            Ok(reply) => {
-                self.host.write(reply_page, &reply);
-                Ok(0)
-            }
-            Err(error) => Ok(error as u64),
+        let (reply, status) = self.carry(vcpu, &request);
+        if let Some(reply) = reply {
+            self.host.write(reply_page, &reply);
         }
+        Ok(status)
     }
 
     pub(super) fn check_shared(&self, address: u64, pages: u64) -> Result<(), Refusal> {

@@ -46,12 +46,9 @@ impl Hypervisor {
     }
 
     fn run_unasked(&self, vcpu: usize, level: u64) -> Result<(), String> {
-        let mut scheduler = self.scheduler();
-        match u8::try_from(level) {
-            Ok(level) if scheduler.has_replica(vcpu, level) => scheduler.force(vcpu, level),
-            _ => return Err(format!("vCPU {vcpu} has no replica at VMPL{level}")),
+        if !u8::try_from(level).is_ok_and(|level| self.scheduler().run_unasked(vcpu, level)) {
+            return Err(format!("vCPU {vcpu} has no replica at VMPL{level}"));
         }
-        drop(scheduler);
         self.host.kick(vcpu);
         Ok(())
     }

@@ -9,6 +9,7 @@ mod devices;
 mod frames;
 mod ghcb;
 mod guest_requests;
+pub mod hostile;
 mod meddling;
 mod msr_protocol;
 mod page_protocol;
@@ -19,9 +20,10 @@ mod tests;
 mod vectors;
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
 
 pub use meddling::parse_memory_map;
+pub(crate) use msr_protocol::asks_for_switch;
 pub use scheduler::{Choice, Delivery, Pending};
 
 use crate::events::{Events, Milestone, Notice, Origin, Stop};
@@ -31,6 +33,7 @@ use crate::secure_processor::{Chip, SecureProcessor};
 use crate::stats::Stats;
 use crate::{BackingPage, Clock, Config, Host, PAGE_SIZE, lock};
 use frames::Frames;
+use hostile::Hostility;
 use scheduler::{Activity, Outcome, Replica, Scheduler};
 
 /// SNP, AP creation, the APIC ID list and VMPLs.
@@ -61,6 +64,8 @@ pub struct Hypervisor {
     clock: OnceLock<Clock>,
     vcpus: usize,
     features: u64,
+    hostility: Option<Hostility>,
+    ticker: Once,
 }
 
 impl Hypervisor {
@@ -83,6 +88,8 @@ impl Hypervisor {
             clock: OnceLock::new(),
             vcpus: config.vcpus,
             features: FEATURES & !config.withheld_features,
+            hostility: (config.hostile).map(|(it, log)| Hostility::new(it, config.vcpus, log)),
+            ticker: Once::new(),
         }
     }
 
@@ -115,7 +122,7 @@ impl Hypervisor {
     }
 
     pub fn has_work(&self, vcpu: usize, pending: Pending) -> bool {
-        self.scheduler().has_work(vcpu, pending)
+        self.borrower() == Some(vcpu) || self.scheduler().has_work(vcpu, pending)
     }
 
     pub(crate) fn choose(&self, vcpu: usize, pending: Pending) -> Option<Choice> {
@@ -135,6 +142,9 @@ impl Hypervisor {
     }
 
     pub(crate) fn handle_failed_entry(&self, vcpu: usize, choice: Choice, cause: &'static str) {
+        if self.persists(vcpu, choice.level) {
+            return;
+        }
         let parked = self.scheduler().park_unfit(vcpu, choice.resumed);
         if parked {
             self.events
@@ -146,15 +156,8 @@ impl Hypervisor {
 
     pub(crate) fn handle_exit(&self, vcpu: usize, exit: Exit, saved: Saved) {
         let outcome = match exit {
-            Exit::Vmgexit => {
-                self.stats.vmgexit.count();
-                match self.ghcb_msr(vcpu) {
-                    address @ 1.. if address.is_multiple_of(PAGE_SIZE) => {
-                        self.serve_ghcb(vcpu, address)
-                    }
-                    request => self.serve_msr_request(vcpu, request),
-                }
-            }
+            Exit::Vmgexit => self.serve_request(vcpu),
+            Exit::Hlt if self.scheduler().is_visiting(vcpu) => Ok(()),
             Exit::Hlt => {
                 self.stats.hlt.count();
                 let interrupts_enabled = saved.interrupts_enabled;
@@ -177,6 +180,18 @@ impl Hypervisor {
         if let Err(stop) = outcome {
             self.stop(vcpu, stop);
         }
+        self.end_visit(vcpu);
+    }
+
+    fn serve_request(&self, vcpu: usize) -> Result<(), Stop> {
+        self.stats.vmgexit.count();
+        let request = self.ghcb_msr(vcpu);
+        match request {
+            1.. if request.is_multiple_of(PAGE_SIZE) => self.serve_ghcb(vcpu, request)?,
+            _ => self.serve_msr_request(vcpu, request)?,
+        }
+        self.abuse_request(vcpu, request);
+        Ok(())
     }
 
     /// Makes it worth repeating the faulting instruction, or says why it would fault for ever.
@@ -242,6 +257,13 @@ impl Hypervisor {
         }
     }
 
+    /// Ends the whole VM, held or not, and reports why even if it was ending already.
+    pub(crate) fn abort(&self, origin: Origin, stop: Stop) {
+        self.scheduler().end(0, false);
+        self.events.stop(origin, &stop);
+        self.host.stop(stop.exit_status());
+    }
+
     /// Parks Linux at the owner's request.
     pub fn rescue(&self) -> Result<(), &'static str> {
         let outcome = self.scheduler().rescue()?;
@@ -253,12 +275,16 @@ impl Hypervisor {
 
     fn begin_hold(&self, cause: &'static str) {
         (0..self.vcpus).for_each(|vcpu| self.host.kick(vcpu));
-        self.host.start_ticking();
+        self.start_ticking();
         self.events.milestone(&Milestone::LinuxStopped { cause });
+    }
+
+    fn start_ticking(&self) {
+        self.ticker.call_once(|| self.host.start_ticking());
     }
 
     pub fn tick(&self) {
         let woken = self.scheduler().tick();
-        woken.into_iter().for_each(|vcpu| self.host.kick(vcpu));
+        (woken.into_iter().chain(self.borrower())).for_each(|vcpu| self.host.kick(vcpu));
     }
 }

@@ -20,6 +20,10 @@ const ERROR: u64 = 0xffff_ffff << 32;
 /// Protocol versions 1 to 2, and the C-bit.
 pub const INFORMATION: u64 = 2 << 48 | 1 << 32 | (C_BIT as u64) << 24 | 0x001;
 
+pub fn asks_for_switch(request: u64) -> bool {
+    request & CODE == RUN_VMPL
+}
+
 impl Hypervisor {
     pub(super) fn serve_msr_request(&self, vcpu: usize, request: u64) -> Result<(), Stop> {
         let data = match request & CODE {
@@ -29,7 +33,8 @@ impl Hypervisor {
             }
             CPUID => {
                 let register = request >> 30 & 3;
-                let value = self.cpuid(vcpu, (request >> 32) as u32, 0)[register as usize];
+                let registers = self.cpuid(vcpu, (request >> 32) as u32, 0);
+                let value = self.tell_cpuid(vcpu, registers)[register as usize];
                 u64::from(value) << 32 | register << 30
             }
             AP_RESET_HOLD => {
@@ -42,7 +47,7 @@ impl Hypervisor {
                 request & !CODE
             }
             PAGE_STATE_CHANGE => self.change_one_page(vcpu, request),
-            RUN_VMPL => match self.scheduler().run_vmpl(vcpu, request >> 32) {
+            RUN_VMPL => match self.switch(vcpu, request >> 32) {
                 true => 0,
                 false => ERROR,
             },
@@ -61,8 +66,8 @@ impl Hypervisor {
     fn change_one_page(&self, vcpu: usize, request: u64) -> u64 {
         let frame = request >> 12 & ((1 << 40) - 1);
         let result = match request >> 52 {
-            1 => self.frames.convert(frame, true),
-            2 => self.frames.convert(frame, false),
+            1 => self.change_state(vcpu, frame, true),
+            2 => self.change_state(vcpu, frame, false),
             _ => Err("unknown page state"),
         };
         match result {

@@ -75,7 +75,7 @@ impl Hypervisor {
         match code {
             CPUID => self.serve_cpuid(vcpu, ghcb),
             MSR => self.serve_msr(vcpu, ghcb, info1 != 0),
-            PORT_IO => self.serve_port_io(ghcb, info1, info2),
+            PORT_IO => self.serve_port_io(vcpu, ghcb, info1, info2),
             MMIO_READ | MMIO_WRITE => self.serve_mmio(ghcb, info1, info2, code == MMIO_WRITE),
             READ_DR7 | INVD | WBINVD | MONITOR | MWAIT => Ok(0),
             WRITE_DR7 => ghcb.get(Field::Rax).and(Ok(0)),
@@ -103,7 +103,7 @@ impl Hypervisor {
             },
             PAGE_STATE_CHANGE => self.change_pages(vcpu, ghcb),
             GUEST_REQUEST | EXTENDED_GUEST_REQUEST => {
-                self.serve_guest_request(ghcb, info1, info2, code == EXTENDED_GUEST_REQUEST)
+                self.serve_guest_request(vcpu, ghcb, info1, info2, code == EXTENDED_GUEST_REQUEST)
             }
             AP_CREATION => {
                 let features = match info1 as u16 {
@@ -117,7 +117,7 @@ impl Hypervisor {
                 })
             }
             APIC_ID_LIST => self.list_apic_ids(ghcb, info1),
-            RUN_VMPL => match self.scheduler().run_vmpl(vcpu, info1) {
+            RUN_VMPL => match self.switch(vcpu, info1) {
                 true => Ok(0),
                 false => Err(Refusal::InvalidInput),
             },
@@ -213,7 +213,7 @@ impl Hypervisor {
         }
         let convert = |private| {
             let mut frames = frame + done..frame + pages;
-            let converted = frames.try_for_each(|frame| self.frames.convert(frame, private));
+            let converted = frames.try_for_each(|frame| self.change_state(vcpu, frame, private));
             converted.map_err(|cause| {
                 self.refuse(vcpu, cause);
                 STATE_REFUSED

@@ -100,6 +100,8 @@ struct Vcpu {
     /// IRET is not intercepted, so NMIs stay masked until the guest reports that it is done.
     nmi_masked: bool,
     hv_sent: bool,
+    /// A hostile host runs this replica of another vCPU here.
+    visit: Option<(usize, u8)>,
 }
 
 #[derive(Default)]
@@ -125,16 +127,45 @@ impl Scheduler {
 
     pub fn boot(&mut self, launch: Replica) {
         self.install(0, 0, Some(launch));
-        self.force(0, 0);
+        self.run_unasked(0, 0);
     }
 
     pub fn level(&self, vcpu: usize) -> u8 {
-        self.vcpus[vcpu].level
+        self.running(vcpu).1
     }
 
     pub fn current(&mut self, vcpu: usize) -> &mut Level {
-        let vcpu = &mut self.vcpus[vcpu];
-        &mut vcpu.levels[usize::from(vcpu.level)]
+        let (owner, level) = self.running(vcpu);
+        &mut self.vcpus[owner].levels[usize::from(level)]
+    }
+
+    /// Whose replica runs on `vcpu`, and its level.
+    fn running(&self, vcpu: usize) -> (usize, u8) {
+        (self.vcpus[vcpu].visit).unwrap_or((vcpu, self.vcpus[vcpu].level))
+    }
+
+    pub fn begin_visit(&mut self, vcpu: usize, owner: usize, level: u8) -> Option<Choice> {
+        let replica = self.vcpus[owner].levels[usize::from(level)].replica;
+        let vmsa = replica.filter(|_| !self.stopped)?.vmsa;
+        self.vcpus[vcpu].visit = Some((owner, level));
+        Some(Choice {
+            level,
+            vmsa,
+            previous_level: None,
+            resumed: false,
+            reset_apic: false,
+            consume_nmi: false,
+            inject: None,
+        })
+    }
+
+    pub fn is_visiting(&self, vcpu: usize) -> bool {
+        self.vcpus[vcpu].visit.is_some()
+    }
+
+    /// Gives whether there was one.
+    pub fn end_visit(&mut self, vcpu: usize) -> bool {
+        self.vcpus[vcpu].visit.take().is_some()
     }
 
     pub fn has_replica(&self, vcpu: usize, level: u8) -> bool {
@@ -195,9 +226,13 @@ impl Scheduler {
         }
     }
 
-    /// Runs `level` next, whether or not the guest asked.
-    pub fn force(&mut self, vcpu: usize, level: u8) {
-        self.vcpus[vcpu].start = Some(level);
+    /// Runs `level` next, whether or not the guest asked. False if it has no replica.
+    pub fn run_unasked(&mut self, vcpu: usize, level: u8) -> bool {
+        let is_there = self.has_replica(vcpu, level);
+        if is_there {
+            self.vcpus[vcpu].start = Some(level);
+        }
+        is_there
     }
 
     pub fn inject(&mut self, vcpu: usize, vector: u8) {
@@ -378,7 +413,7 @@ impl Scheduler {
         pending: Pending,
         interrupts_enabled: bool,
     ) -> Option<Delivery> {
-        let vcpu = &mut self.vcpus[vcpu];
+        let vcpu = Some(&mut self.vcpus[vcpu]).filter(|it| it.visit.is_none())?;
         let nmi = pending.nmi && !vcpu.nmi_masked;
         if self.os_level == Some(vcpu.level) {
             if nmi {

@@ -7,10 +7,11 @@ use super::rmp::Entry;
 use crate::{BackingPage, C_BIT, PAGE_SIZE};
 
 /// A VMPL permission mask.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Permissions(pub u8);
 
 impl Permissions {
+    pub const NONE: Self = Self(0);
     pub const READ: Self = Self(1);
     pub const WRITE: Self = Self(2);
     pub const USER_EXECUTE: Self = Self(4);
@@ -21,6 +22,14 @@ impl Permissions {
     #[inline]
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
+    }
+
+    pub const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
     }
 }
 

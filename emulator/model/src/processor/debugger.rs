@@ -1,6 +1,7 @@
-//! Address translation for gdb, which no permission stops.
+//! Address translation for gdb and the oracle, which no permission stops.
 
 use super::access::split_c_bit;
+use super::vmsa::{self, CR0_PG, offset};
 use super::{Access, Mapping, Permissions, Processor};
 use crate::{C_BIT, PAGE_SIZE};
 
@@ -28,6 +29,18 @@ impl Processor {
             },
         };
         Some((split_c_bit(physical).0, mapping))
+    }
+
+    /// Where the next push would go, if the vCPU's VMSA holds a state in ring 0.
+    pub(crate) fn kernel_stack(&self, vcpu: usize) -> Option<Mapping> {
+        let vmsa = self.vmsa(vcpu);
+        let word = |offset| self.memory.word(vmsa, offset);
+        if vmsa::byte(self.memory, vmsa, offset::CPL) != 0 {
+            return None;
+        }
+        let root = (word(offset::CR0) & CR0_PG != 0).then(|| word(offset::CR3));
+        let address = word(offset::RSP).checked_sub(8)?;
+        Some(self.translate_for_debugger(root, address)?.1)
     }
 
     fn walk(&self, root: u64, address: u64) -> Option<u64> {

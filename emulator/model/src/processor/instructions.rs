@@ -2,7 +2,7 @@
 
 use super::access::{nested_fault, split_c_bit};
 use super::rmp::Entry;
-use super::{Access, Cause, Fault, Permissions, Processor};
+use super::{Access, Cause, Change, Fault, Permissions, Processor};
 use crate::{BackingPage, LEVELS, PAGE_SIZE, PAGES_PER_LARGE_PAGE};
 
 /// The page that an instruction names.
@@ -52,7 +52,14 @@ const ADJUST_VMSA: u64 = 1 << 16;
 const ADJUST_RESERVED: u64 = !(ADJUST_VMSA | 0xfff);
 
 impl Processor {
-    pub fn pvalidate(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
+    /// `observe` is shown a change just before it is made.
+    pub fn pvalidate(
+        &self,
+        vcpu: usize,
+        operand: Operand,
+        rdx: u64,
+        observe: impl FnOnce(&Change),
+    ) -> Result<Status, Fault> {
         if self.vmpl(vcpu) != 0 {
             return Err(Fault::Forbidden);
         }
@@ -71,19 +78,30 @@ impl Processor {
         if entry.has(Entry::UNWRITTEN) {
             (page.0..page.0 + pages).for_each(|page| self.memory.scramble(BackingPage(page)));
         }
-        let entry = entry.with(Entry::UNWRITTEN, false);
-        writer.set(page, entry.with(Entry::VALIDATED, validate));
+        let new = entry
+            .with(Entry::UNWRITTEN, false)
+            .with(Entry::VALIDATED, validate);
+        observe(&Change::new(page, pages, entry, new));
+        writer.set(page, new);
         Ok(Status::Success)
     }
 
-    pub fn rmpadjust(&self, vcpu: usize, operand: Operand, rdx: u64) -> Result<Status, Fault> {
+    pub fn rmpadjust(
+        &self,
+        vcpu: usize,
+        operand: Operand,
+        rdx: u64,
+        observe: impl FnOnce(&Change),
+    ) -> Result<Status, Fault> {
         let (vmpl, target) = (self.vmpl(vcpu), rdx as u8);
         let granted = Permissions((rdx >> 8) as u8);
         let vmsa = rdx & ADJUST_VMSA != 0;
         let write_only =
             granted.contains(Permissions::WRITE) && !granted.contains(Permissions::READ);
-        if operand.pages().is_none()
-            || rdx & ADJUST_RESERVED != 0
+        let Some(pages) = operand.pages() else {
+            return Ok(Status::FailInput);
+        };
+        if rdx & ADJUST_RESERVED != 0
             || usize::from(target) >= LEVELS
             || write_only
             || (vmsa && operand.size != 0)
@@ -92,7 +110,7 @@ impl Processor {
         }
 
         let writer = self.rmp.writer();
-        let (page, mut entry) = self.look_up_operand(operand)?;
+        let (page, entry) = self.look_up_operand(operand)?;
         if !entry.has(Entry::VALIDATED) {
             return Err(Fault::NotValidated);
         }
@@ -107,13 +125,15 @@ impl Processor {
         if !fits(operand, entry)? {
             return Ok(Status::FailSizeMismatch);
         }
+        let mut new = entry.with_permissions(target, granted);
         if vmpl == 0 {
             if entry.has(Entry::IN_USE) && !vmsa {
                 return Ok(Status::FailInUse);
             }
-            entry = entry.with(Entry::VMSA, vmsa);
+            new = new.with(Entry::VMSA, vmsa);
         }
-        writer.set(page, entry.with_permissions(target, granted));
+        observe(&Change::new(page, pages, entry, new));
+        writer.set(page, new);
         Ok(Status::Success)
     }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod debugger;
+mod inspection;
 mod instructions;
 mod intercepts;
 mod nested;
@@ -15,11 +16,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 pub use access::{Access, Cause, Fault, Mapping, NestedFault, Permissions};
+pub use inspection::{Change, Masks, PageState};
 pub use instructions::{Operand, Status};
 pub use intercepts::{exit_code, may_intercept};
 pub use nested::{NestedEntry, NestedTable};
 pub use rmp::Rmp;
-pub use tlb::Flush;
+pub use tlb::{Flush, flushes_everything};
 
 use crate::PrivateMemory;
 

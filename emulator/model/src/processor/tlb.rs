@@ -30,6 +30,11 @@ const MOST_EXTRA_PAGES: u32 = 7;
 /// With more than this outstanding, they complete without a TLBSYNC.
 const QUEUE_LENGTH: usize = 1024;
 
+/// Whether an INVLPGB with this RAX leaves no entry behind.
+pub fn flushes_everything(rax: u64) -> bool {
+    rax & (VALID_ADDRESS | VALID_PCID | INCLUDE_GLOBALS) == INCLUDE_GLOBALS
+}
+
 impl Processor {
     /// Returns the broadcasts that have completed.
     pub fn invlpgb(&self, vcpu: usize, rax: u64, ecx: u32, edx: u32) -> Result<Vec<Flush>, Fault> {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Processor;
 use super::rmp::Entry;
-use crate::{BackingPage, LEVELS};
+use crate::{BackingPage, LEVELS, PrivateMemory};
 
 pub const SNP_ACTIVE: u64 = 1 << 0;
 pub const RESTRICTED_INJECTION: u64 = 1 << 3;
@@ -15,17 +15,22 @@ pub const HV_VECTOR: u8 = 28;
 
 pub(crate) mod offset {
     pub const VMPL: usize = 0xca;
+    pub const CPL: usize = 0xcb;
     pub const EFER: usize = 0xd0;
     pub const CR4: usize = 0x148;
+    pub const CR3: usize = 0x150;
     pub const CR0: usize = 0x158;
     pub const DR7: usize = 0x160;
     pub const DR6: usize = 0x168;
     pub const RFLAGS: usize = 0x170;
     pub const RIP: usize = 0x178;
+    pub const RSP: usize = 0x1d8;
     pub const SEV_FEATURES: usize = 0x3b0;
     pub const VINTR_CTRL: usize = 0x3b8;
     pub const EXIT_CODE: usize = 0x3c0;
     pub const XCR0: usize = 0x3e8;
+    /// Of the vector registers, which come last.
+    pub const END: usize = 0x670;
 }
 
 pub(crate) const EFER_SVME: u64 = 1 << 12;
@@ -34,7 +39,7 @@ const EFER_LME: u64 = 1 << 8;
 const CR0_PE: u64 = 1 << 0;
 const CR0_NW: u64 = 1 << 29;
 const CR0_CD: u64 = 1 << 30;
-const CR0_PG: u64 = 1 << 31;
+pub(super) const CR0_PG: u64 = 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
 const RFLAGS_IF: u64 = 1 << 9;
 /// x87, SSE, AVX and protection keys.
@@ -42,6 +47,14 @@ const XCR0_SUPPORTED: u64 = 0x207;
 
 pub fn features_are_supported(features: u64) -> bool {
     features & !(RESTRICTED_INJECTION | DEBUG_SWAP) == SNP_ACTIVE
+}
+
+pub(super) fn byte(memory: PrivateMemory, vmsa: BackingPage, offset: usize) -> u8 {
+    memory.word(vmsa, offset).to_le_bytes()[offset % 8]
+}
+
+pub(crate) fn level(memory: PrivateMemory, vmsa: BackingPage) -> u8 {
+    byte(memory, vmsa, offset::VMPL)
 }
 
 /// What is known of a guest that has just exited.
@@ -63,7 +76,7 @@ impl Processor {
             return Err("the VMSA is running on another vCPU");
         }
         let word = |offset| self.memory.word(vmsa, offset);
-        let vmpl = word(offset::VMPL).to_le_bytes()[offset::VMPL % 8];
+        let vmpl = level(self.memory, vmsa);
         let features = word(offset::SEV_FEATURES);
         if word(offset::EFER) & EFER_SVME == 0 {
             return Err("the VMSA's EFER.SVME is clear");

@@ -50,6 +50,11 @@ impl SecureProcessor {
         })
     }
 
+    /// For the oracle, which looks for them where they must not be.
+    pub(crate) fn vmpcks(&self) -> [[u8; 32]; LEVELS] {
+        self.vmpcks
+    }
+
     pub fn secrets_page(&self) -> PageData {
         const VERSION: u32 = 3;
         let mut page = [0; PAGE_SIZE as usize];

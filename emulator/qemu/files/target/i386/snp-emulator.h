@@ -56,6 +56,7 @@ bool snp_may_intercept(uint32_t type);
 void snp_check_intercept(CPUX86State *env, uint32_t type, uintptr_t retaddr);
 bool snp_rdmsr(CPUX86State *env);
 bool snp_wrmsr(CPUX86State *env);
+bool snp_entropy_fails(CPUX86State *env);
 
 /* Entry and exit */
 bool snp_has_work(CPUState *cs);

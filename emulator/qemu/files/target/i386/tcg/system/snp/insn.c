@@ -113,3 +113,16 @@ bool snp_wrmsr(CPUX86State *env)
                                      env->regs[R_EDX]));
     return true;
 }
+
+/* If so, this has set the flags, and the result is zero. */
+bool snp_entropy_fails(CPUX86State *env)
+{
+    bool claims_success;
+
+    if (!snp_model_entropy_fails(env_cpu(env)->cpu_index, &claims_success)) {
+        return false;
+    }
+    CC_SRC = claims_success ? CC_C : 0;
+    CC_OP = CC_OP_EFLAGS;
+    return true;
+}

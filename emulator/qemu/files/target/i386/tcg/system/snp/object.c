@@ -30,6 +30,11 @@ struct SnpEmulator {
     char *events;
     char *stats;
     char *chip;
+    char *oracle;
+    char *secret;
+    char *hostile;
+    char *hostile_log;
+    uint64_t seed;
     bool debug;
     bool hold;
     uint64_t withhold_features;
@@ -40,6 +45,7 @@ struct SnpEmulator {
     bool started;
     QEMUTimer *stats_timer;
     Notifier machine_done;
+    Notifier shutdown;
     Notifier exit;
 };
 
@@ -124,7 +130,12 @@ static int get_mem_map_entry(int index, ConfidentialGuestMemoryMapEntry *entry,
                              Error **errp)
 {
     if (!snp->memory_map) {
-        return qigvm_x86_get_mem_map_entry(index, entry, errp);
+        int ret = qigvm_x86_get_mem_map_entry(index, entry, errp);
+
+        if (!ret && entry->type == CGS_MEM_RAM) {
+            snp_model_tell_memory(&entry->gpa, &entry->size);
+        }
+        return ret;
     }
     if (index >= snp->memory_map->len) {
         return 1;
@@ -148,6 +159,11 @@ static void write_stats(void *opaque)
 static void write_last_stats(Notifier *notifier, void *data)
 {
     write_stats(NULL);
+}
+
+static void search_at_shutdown(Notifier *notifier, void *data)
+{
+    snp_model_search_for_secret();
 }
 
 static void guest_stop(bool reset)
@@ -209,6 +225,11 @@ static void machine_done(Notifier *notifier, void *data)
         .private_size = snp_model_private_size(high + high_size),
         .chip = snp->chip ?: "a",
         .events = snp->events,
+        .oracle = snp->oracle,
+        .secret = snp->secret,
+        .hostile = snp->hostile,
+        .hostile_log = snp->hostile_log,
+        .seed = snp->seed,
         .withheld_features = snp->withhold_features,
         .hold = snp->hold,
     };
@@ -225,6 +246,8 @@ static void machine_done(Notifier *notifier, void *data)
     snp_vcpus = memset(vcpus, 0, config.vcpus * sizeof(*vcpus));
     qemu_guest_stop_handler = guest_stop;
     qemu_add_vm_change_state_handler(state_changed, NULL);
+    snp->shutdown.notify = search_at_shutdown;
+    qemu_register_shutdown_notifier(&snp->shutdown);
 
     if (snp->stats) {
         check(snp_model_write_stats(snp->stats), &error_fatal);
@@ -274,6 +297,10 @@ static bool configurable(Error **errp)
 DEFINE_STRING_SETTER(events)
 DEFINE_STRING_SETTER(stats)
 DEFINE_STRING_SETTER(chip)
+DEFINE_STRING_SETTER(oracle)
+DEFINE_STRING_SETTER(secret)
+DEFINE_STRING_SETTER(hostile)
+DEFINE_STRING_SETTER(hostile_log)
 
 static void set_debug(Object *obj, bool value, Error **errp)
 {
@@ -332,6 +359,10 @@ static void snp_emulator_class_init(ObjectClass *oc, const void *data)
     object_class_property_add_str(oc, "events", NULL, set_events);
     object_class_property_add_str(oc, "stats", NULL, set_stats);
     object_class_property_add_str(oc, "chip", NULL, set_chip);
+    object_class_property_add_str(oc, "oracle", NULL, set_oracle);
+    object_class_property_add_str(oc, "secret", NULL, set_secret);
+    object_class_property_add_str(oc, "hostile", NULL, set_hostile);
+    object_class_property_add_str(oc, "hostile-log", NULL, set_hostile_log);
     object_class_property_add_bool(oc, "debug", NULL, set_debug);
     object_class_property_add_bool(oc, "hold", NULL, set_hold);
     object_class_property_add_str(oc, "memory-map", NULL, set_memory_map);
@@ -348,6 +379,8 @@ static void snp_emulator_init(Object *obj)
     }
     object_property_add_uint64_ptr(obj, "withhold-features",
                                    &self->withhold_features,
+                                   OBJ_PROP_FLAG_READWRITE);
+    object_property_add_uint64_ptr(obj, "seed", &self->seed,
                                    OBJ_PROP_FLAG_READWRITE);
 }
 

@@ -15,6 +15,7 @@
 #include "qemu/main-loop.h"
 #include "accel/tcg/cpu-loop.h"
 #include "exec/cputlb.h"
+#include "exec/translation-block.h"
 #include "hw/i386/apic.h"
 #include "tcg/helper-tcg.h"
 #include "internal.h"
@@ -94,6 +95,10 @@ static void enter(CPUState *cs, const SnpEntry *entry)
     vcpu->exit = SNP_EXIT_HLT;
 
     cs->cflags_next_tb = -1;
+    if (entry->steps) {
+        cs->cflags_next_tb = curr_cflags(cs) | CF_NOIRQ | CF_NO_GOTO_TB |
+                             CF_NO_GOTO_PTR | entry->steps;
+    }
     cs->exception_index = entry->inject;
     env->exception_is_int = false;
     env->error_code = 0;

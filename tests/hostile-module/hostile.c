@@ -16,6 +16,7 @@
  *	reply BEGIN END ID CALL WORD...	-> the status, and the whole reply
  *	gate SLOTS THREAD ARGUMENT ENCLAVE
  *					-> the exit and its details, with interrupts masked
+ *	offered KEY			-> the first 16 words of that item of the host's fw_cfg
  *	search WORD WORD WORD		-> how often the direct map has their complement
  *	call FUNCTION ARGUMENT...	-> what the function returns
  *	frame POINTER			-> the address, which is never freed from now on
@@ -50,6 +51,8 @@
 
 #define OWN_ORDER	10
 #define MAX_ARGUMENTS	32
+#define FW_CFG_SELECTOR	0x510
+#define FW_CFG_DATA	0x511
 
 static DEFINE_MUTEX(lock);
 static char answer[MAX_ARGUMENTS * 17 + 1];
@@ -347,6 +350,11 @@ static int call(const char *command, u64 *values, int count)
 	}
 	if (!strcmp(command, "reply"))
 		return 1 + service_call(values, count);
+	if (!strcmp(command, "offered")) {
+		outw(values[0], FW_CFG_SELECTOR);
+		insb(FW_CFG_DATA, values, 16 * sizeof(*values));
+		return 16;
+	}
 	if (!strcmp(command, "gate")) {
 		enter_gate(values);
 		return 4;

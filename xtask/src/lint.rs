@@ -9,7 +9,7 @@ use crate::overlay::Overlay;
 use crate::process::CommandExt;
 use crate::project::Project;
 use crate::work_tree::WorkTree;
-use crate::{files, kvm, linux, qemu, rust, sdk, setup, trusted_lines};
+use crate::{census, files, kvm, linux, qemu, rust, sdk, setup, trusted_lines};
 
 const PACKAGES: &[&str] = &["perl", "shellcheck"];
 
@@ -18,6 +18,8 @@ pub enum Linter {
     Rustfmt,
     /// The limit on our own lines at VMPL0
     TrustedLines,
+    /// No trusted level can overflow its stack
+    StackDepth,
     Shellcheck,
     /// Linux's checkpatch
     Linux,
@@ -52,6 +54,7 @@ impl Linter {
         match self {
             Self::Rustfmt => rust::cargo(project).args(["fmt", "--all", "--check"]).run(),
             Self::TrustedLines => trusted_lines::check(project),
+            Self::StackDepth => census::check_stacks(project),
             Self::Shellcheck => shellcheck(project),
             Self::Linux => check_linux(project),
             Self::Qemu => check_qemu(project),

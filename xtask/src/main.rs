@@ -2,10 +2,13 @@
 
 mod apt;
 mod archive;
+mod attacks;
 mod cache;
+mod census;
 mod debian;
 mod files;
 mod fixtures;
+mod fuzz;
 mod headers;
 mod initrd;
 mod kbuild;
@@ -16,6 +19,7 @@ mod overlay;
 mod ovmf;
 mod package;
 mod parts;
+mod planted;
 mod process;
 mod programs;
 mod progress;
@@ -26,6 +30,7 @@ mod sdk;
 mod series;
 mod series_check;
 mod setup;
+mod stack_depth;
 mod tour;
 mod trusted_lines;
 mod work_tree;
@@ -35,14 +40,14 @@ use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt as _;
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 
+use attacks::Passed;
 use lint::Linter;
 use parts::{INSTALL_TREE, Part};
-use process::CommandExt;
 use project::{Project, Sources};
 use rust::Company;
 
@@ -76,6 +81,18 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
+    /// Run the guard tests, each with its control
+    Attacks {
+        /// Write each one's name, invariant and verdict here
+        #[arg(long, value_name = "FILE")]
+        json: Option<PathBuf>,
+    },
+    /// Plant bugs in a copy of the firmware, and check that the tests catch each
+    Plant,
+    /// Fuzz the parsers, going on from the inputs in target/fuzz/
+    Fuzz(fuzz::Options),
+    /// Count each level's lines, unsafe blocks and crates, and bound its stack
+    Census,
     /// Give the tour with the install tree as it stands, building none of it
     Tour,
     /// Run the linters
@@ -126,6 +143,16 @@ fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
         }
         Task::Build { parts } => parts::build(project, &parts, Company::Alone),
         Task::Test { full } => test(project, full),
+        Task::Attacks { json } => attack(project, json),
+        Task::Plant => {
+            build_for_guards(project)?;
+            planted::try_all(project, || cargo_test(project, false))
+        }
+        Task::Fuzz(options) => fuzz::run(project, &options),
+        Task::Census => {
+            parts::build(project, &[Part::Firmware], Company::Alone)?;
+            census::print(project)
+        }
         Task::Tour => tour::give(project),
         Task::Lint { linters } if linters.is_empty() => {
             lint::run(project, Linter::value_variants())
@@ -170,6 +197,25 @@ fn test(project: &Project, full: bool) -> Result<()> {
     }
     lint::run(project, Linter::value_variants())?;
 
+    let (passed, has_succeeded) = Passed::in_run_of(cargo_test(project, full))?;
+    ensure!(has_succeeded, "some tests failed");
+    passed.report(None)?;
+    tour::give(project)
+}
+
+fn build_for_guards(project: &Project) -> Result<()> {
+    let all = [&INSTALL_TREE[..], &[Part::Fixtures]].concat();
+    parts::build(project, &all, Company::WithTests)
+}
+
+fn attack(project: &Project, json: Option<PathBuf>) -> Result<()> {
+    build_for_guards(project)?;
+    let mut cargo = cargo_test(project, false);
+    attacks::select(&mut cargo)?;
+    Passed::in_run_of(cargo)?.0.report(json.as_deref())
+}
+
+fn cargo_test(project: &Project, full: bool) -> Command {
     let mut cargo = rust::cargo(project);
     cargo.args(["test", "--workspace", "--no-fail-fast"]);
     for (variable, source) in project.sources.clone().variables() {
@@ -182,6 +228,5 @@ fn test(project: &Project, full: bool) -> Result<()> {
         let threads = (process::cores() / 2).clamp(2, 8);
         cargo.env("RUST_TEST_THREADS", threads.to_string());
     }
-    cargo.run()?;
-    tour::give(project)
+    cargo
 }

@@ -22,7 +22,7 @@ pub fn check(project: &Project) -> Result<()> {
         let mut total = 0;
         let mut shares = Vec::new();
         for name in crates {
-            let lines = count_module_folder(&project.root.join(name).join("src"))?;
+            let lines = code_in(&project.root.join(name).join("src"))?.len();
             shares.push(format!("{name} {lines}"));
             total += lines;
         }
@@ -33,35 +33,37 @@ pub fn check(project: &Project) -> Result<()> {
     Ok(())
 }
 
-fn count_module_folder(folder: &Path) -> Result<usize> {
-    let mut counts = Vec::new();
+/// The lines of code of all modules in a folder.
+pub fn code_in(folder: &Path) -> Result<Vec<String>> {
+    let mut modules = Vec::new();
     let mut test_modules = Vec::new();
     for name in files::list(folder)? {
         let text = files::read_text(&folder.join(&name))?;
-        let (lines, declared) = count(&text);
+        let (lines, declared) = code(&text);
         let children = match name.file_stem().and_then(|stem| stem.to_str()) {
             Some("lib" | "main" | "mod") => name.with_file_name(""),
             _ => name.with_extension(""),
         };
         test_modules.extend(declared.iter().map(|module| children.join(module)));
-        counts.push((name.with_extension(""), lines));
+        let lines = Vec::from_iter(lines.into_iter().map(String::from));
+        modules.push((name.with_extension(""), lines));
     }
-    counts.retain(|(name, _)| !test_modules.iter().any(|module| name.starts_with(module)));
-    Ok(counts.iter().map(|(_, lines)| lines).sum())
+    modules.retain(|(name, _)| !test_modules.iter().any(|module| name.starts_with(module)));
+    Ok(modules.into_iter().flat_map(|(_, lines)| lines).collect())
 }
 
 /// The lines of code in `text`, and the modules in other files that it declares for tests only.
 /// This leans on rustfmt: an item ends with the first `;` or `}` at its own indentation.
-fn count(text: &str) -> (usize, Vec<&str>) {
+fn code(text: &str) -> (Vec<&str>, Vec<&str>) {
     let indentation = |line: &str| line.len() - line.trim_start().len();
-    let (mut code, mut test_modules) = (0, Vec::new());
+    let (mut code, mut test_modules) = (Vec::new(), Vec::new());
     let mut lines = text.lines().filter(|line| {
         let line = line.trim();
         !line.is_empty() && !line.starts_with("//")
     });
     while let Some(line) = lines.next() {
         if line.trim() != "#[cfg(test)]" {
-            code += 1;
+            code.push(line);
             continue;
         }
         let ends_item =
@@ -83,7 +85,7 @@ mod tests {
     fn comments_blanks_and_tests_do_not_count_but_code_after_a_test_does() {
         let text = "//! About\n\nfn one() {}\n#[cfg(test)]\nmod tests {\n    fn inner() {\n    }\n}\n\
                     fn two() {\n    // Why\n}\n";
-        assert_eq!(count(text), (3, vec![]));
+        assert_eq!(code(text), (vec!["fn one() {}", "fn two() {", "}"], vec![]));
     }
 
     #[test]
@@ -94,7 +96,7 @@ mod tests {
         write("tests.rs", "fn counted() {}\n")?;
         write("fake.rs", "mod deeper;\n")?;
         write("fake/deeper.rs", "fn ignored() {}\n")?;
-        assert_eq!(count_module_folder(folder.path())?, 2);
+        assert_eq!(code_in(folder.path())?.len(), 2);
         Ok(())
     }
 }

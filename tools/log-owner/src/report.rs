@@ -95,7 +95,7 @@ fn boot_json(boot: &BootSummary) -> Value {
         "next": position.sequence,
         "records": position.sequence - boot.first,
         "link": hex::encode(position.link),
-        "later": checkpoint.status.next - position.sequence,
+        "later": checkpoint.status.next.saturating_sub(position.sequence),
         "lost": losses_json(&checkpoint.status),
     })
 }

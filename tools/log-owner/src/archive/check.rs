@@ -154,7 +154,7 @@ impl<B: Boot> Checker<B> {
             start.position.sequence == start.status.first,
             "records {} to {} were removed: the store still held them",
             start.status.first,
-            start.position.sequence - 1
+            start.position.sequence.saturating_sub(1)
         );
         self.section = Some(Section {
             summary: BootSummary {

@@ -1,0 +1,202 @@
+//! Plants bugs in a copy of the firmware, one at a time, to show that the tests catch them.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::CommandExt;
+use crate::project::Project;
+use crate::{files, rust};
+
+struct Bug {
+    name: &'static str,
+    file: &'static str,
+    /// What the file has once, and what takes its place.
+    change: [&'static str; 2],
+    /// The test program, and the test that must then fail.
+    test: [&'static str; 2],
+}
+
+const VCPU_REQUESTS: [&str; 2] = [
+    "guards",
+    "vcpu_requests_take_only_a_vmsa_of_linux_in_its_own_memory",
+];
+const VALIDATION: [&str; 2] = ["guards", "a_page_is_validated_once_and_comes_back_zeroed"];
+const ALL_SERVICES: [&str; 2] = ["hostile_host", "pauses_and_split_entries_change_nothing"];
+
+const BUGS: [Bug; 12] = [
+    Bug {
+        name: "a new frame is not zeroed",
+        file: "monitor/src/memory.rs",
+        change: ["rmp::zero(page.range());", ""],
+        test: VALIDATION,
+    },
+    Bug {
+        name: "a new frame is not evicted from the caches",
+        file: "platform/src/rmp.rs",
+        change: [
+            "for small in page.small_pages() {",
+            "for small in page.small_pages().take(0) {",
+        ],
+        test: VALIDATION,
+    },
+    Bug {
+        name: "no flush follows a rescind",
+        file: "monitor/src/pvalidate.rs",
+        change: ["rmp::flush_all();", "_ = rmp::flush_all;"],
+        test: VALIDATION,
+    },
+    Bug {
+        name: "a flush leaves global entries",
+        file: "platform/src/rmp.rs",
+        change: [
+            "const GLOBALS_TOO: u64 = 1 << 3;",
+            "const GLOBALS_TOO: u64 = 0;",
+        ],
+        test: VALIDATION,
+    },
+    Bug {
+        name: "a VMSA is checked before a flush",
+        file: "monitor/src/memory.rs",
+        change: ["rmp::flush_all();", ""],
+        test: VCPU_REQUESTS,
+    },
+    Bug {
+        name: "a VMSA's level is not checked",
+        file: "monitor/src/vcpu.rs",
+        change: [
+            "vmsa.vmpl == Level::Linux as u8 &&",
+            "vmsa.vmpl <= Level::Linux as u8 &&",
+        ],
+        test: VCPU_REQUESTS,
+    },
+    Bug {
+        name: "a list's length is not checked against its page",
+        file: "monitor/src/pvalidate.rs",
+        change: [" || count >= room / ENTRY_SIZE", ""],
+        test: ["guards", "a_malformed_list_changes_nothing"],
+    },
+    Bug {
+        name: "a frame that is validated after the lock is executable",
+        file: "monitor/src/memory.rs",
+        change: [
+            "handoff().linux_rights()]",
+            "handoff().linux_rights() | Access::all()]",
+        ],
+        test: [
+            "kci",
+            "guards::executing_a_freshly_validated_page_stops_the_vm",
+        ],
+    },
+    Bug {
+        name: "Linux gets the monitor's key for the secure processor",
+        file: "monitor/src/boot.rs",
+        change: [
+            "linux.header = launch.header;",
+            "(linux.header, linux.vmpck[0]) = (launch.header, launch.vmpck[0]);",
+        ],
+        test: [
+            "guards",
+            "linux_has_only_its_own_key_for_the_secure_processor",
+        ],
+    },
+    Bug {
+        name: "the kernel's hash is not compared",
+        file: "loader/src/lib.rs",
+        change: ["[..] != measured.sha384", "[..0] != measured.sha384[..0]"],
+        test: ["boot", "only_the_measured_kernel_and_initrd_boot"],
+    },
+    Bug {
+        name: "an enclave's frame is not wiped",
+        file: "services/host/src/gate.rs",
+        change: ["if wipe {", "if wipe && range.is_empty() {"],
+        test: ALL_SERVICES,
+    },
+    Bug {
+        name: "no flush follows the taking of an enclave's frames",
+        file: "services/host/src/gate.rs",
+        change: [
+            "        rmp::flush_all();\n        Ok(())",
+            "        Ok(())",
+        ],
+        test: ALL_SERVICES,
+    },
+];
+
+/// `cargo_test` makes a `cargo test` of the whole workspace.
+pub fn try_all(project: &Project, cargo_test: impl Fn() -> Command) -> Result<()> {
+    // Cargo would take the copy's output for the checkout's own, so they share no folder.
+    let [source, output, tree] =
+        ["source", "output", "tree"].map(|it| project.target("planted").join(it));
+    files::remove(&source)?;
+    files::create_folder(&source)?;
+    for entry in project.root.read_dir()? {
+        let path = entry?.path();
+        if !path.ends_with("target") && !path.ends_with(".git") {
+            Command::new("cp").arg("-R").args([&path, &source]).run()?;
+        }
+    }
+    let mut missed = Vec::new();
+    for bug in BUGS {
+        files::remove(&tree)?;
+        Command::new("cp")
+            .arg("-al")
+            .args([&project.installed(""), &tree])
+            .run()?;
+        let (file, [sound, flawed]) = (source.join(bug.file), bug.change);
+        let original = files::read_text(&file)?;
+        files::write(&file, original.replacen(sound, flawed, 1))?;
+        let (package, program) = match bug.file.split('/').next() {
+            Some("services") => ("veil-service-host", "services"),
+            Some("loader") => ("veil-loader", "loader"),
+            _ => ("veil-monitor", "monitor"),
+        };
+        let mut cargo = rust::measured_cargo(project, "build", rust::FIRMWARE_TARGET)?;
+        cargo.args(["--features=bare-metal", "--package", package]);
+        cargo.env("CARGO_TARGET_DIR", &output);
+        cargo.current_dir(&source).read()?;
+        files::write(&file, original)?;
+        let built = output
+            .join(rust::FIRMWARE_TARGET)
+            .join("firmware")
+            .join(program);
+        let place = tree.join(format!("share/veil/firmware/{program}.elf"));
+        files::write(&place, files::read(&built)?)?;
+
+        let mut test = cargo_test();
+        test.args(["--test", bug.test[0], "--", "--exact", bug.test[1]]);
+        let printed = test.env("VEIL_INSTALL_TREE", &tree).output();
+        let printed = String::from_utf8(printed.context("cannot run the test")?.stdout)?;
+        let is_caught = printed.contains(&format!("test {} ... FAILED", bug.test[1]));
+        let rule = printed
+            .split("a breach of ")
+            .nth(1)
+            .and_then(|it| it.split(' ').next());
+        match (is_caught, rule) {
+            (true, Some(rule)) => println!("caught by the oracle, as {rule}: {}", bug.name),
+            (true, None) => println!("caught by {}: {}", bug.test[1], bug.name),
+            (false, _) => missed.push(bug.name),
+        }
+    }
+    ensure!(missed.is_empty(), "these were not caught: {missed:#?}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn each_bug_has_its_one_place() -> Result<()> {
+        for bug in BUGS {
+            let file = Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("..")
+                .join(bug.file);
+            let places = files::read_text(&file)?.matches(bug.change[0]).count();
+            assert_eq!(places, 1, "{}", bug.name);
+        }
+        Ok(())
+    }
+}

@@ -114,14 +114,15 @@ impl Trial {
     /// Why this is neither the right result nor a clean stop.
     pub fn fault(&self) -> Option<&'static str> {
         let said = |words: &str| self.outcome.stderr.contains(words);
-        let took = |vector| self.console.contains(&format!("vector {vector},"));
+        // The gate prints nothing, nor does a level that is stopped while it holds its GHCB.
+        let may_have_taken = |vector| {
+            self.console.contains(&format!("vector {vector},")) || !self.console.contains("vector")
+        };
         let struck = |modes: &[&str]| modes.iter().any(|it| self.modes().contains(it));
-        let is_hosts_exception = took(28) && struck(&["interrupt"])
-            || took(29) && struck(&["replace", "remap", "page-state", "memory-map"]);
+        let is_hosts_exception = may_have_taken(28) && struck(&["interrupt"])
+            || may_have_taken(29) && struck(&["replace", "remap", "page-state", "memory-map"]);
         // No handler can run before a replica has loaded its table, or once its pages are gone.
         let may_have_no_handler = struck(&["interrupt", "replace", "remap"]);
-        // The gate prints nothing, and has this one reason.
-        let is_gate_robbed = said("VMPL2 stopped") && may_have_no_handler;
         let faults = [
             (self.outcome.status == i32::from(STATUS_BREACH), "a breach"),
             (self.outcome.status == i32::from(STATUS_TIMEOUT), "a hang"),
@@ -130,7 +131,7 @@ impl Trial {
             (said(Reason::Panic.describe()), "a panic"),
             (said("the emulator ended"), "a crash of the emulator"),
             (
-                said(Reason::Exception.describe()) && !is_hosts_exception && !is_gate_robbed,
+                said(Reason::Exception.describe()) && !is_hosts_exception,
                 "an exception that the host did not raise",
             ),
             (

@@ -139,6 +139,11 @@ impl Scheduler {
         &mut self.vcpus[owner].levels[usize::from(level)]
     }
 
+    /// Of a vCPU that is out of the guest.
+    pub fn next_level(&self, vcpu: usize) -> u8 {
+        self.vcpus[vcpu].start.unwrap_or(self.vcpus[vcpu].level)
+    }
+
     /// Whose replica runs on `vcpu`, and its level.
     fn running(&self, vcpu: usize) -> (usize, u8) {
         (self.vcpus[vcpu].visit).unwrap_or((vcpu, self.vcpus[vcpu].level))

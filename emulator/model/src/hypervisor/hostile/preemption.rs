@@ -153,7 +153,7 @@ impl Hypervisor {
     }
 
     fn act(&self, hostility: &Hostility, vcpu: usize, act: Act, mut dice: Rng) {
-        let current = self.scheduler().level(vcpu);
+        let current = self.scheduler().next_level(vcpu);
         // What the frames' state does not allow is left undone.
         let change = |result: Result<(), &str>| {
             if result.is_ok() {

@@ -66,7 +66,7 @@ fn an_enclave_works_without_hv() {
 
 #[test]
 fn hv_at_any_instruction_of_the_gate_or_an_enclave_changes_nothing() {
-    finishes_under("raise-hv/32");
+    finishes_under("raise-hv/64");
 }
 
 #[test]

@@ -285,6 +285,8 @@ impl Hypervisor {
 
     pub fn tick(&self) {
         let woken = self.scheduler().tick();
-        (woken.into_iter().chain(self.borrower())).for_each(|vcpu| self.host.kick(vcpu));
+        let overdue = (0..self.vcpus).filter(|&vcpu| self.is_overdue(vcpu));
+        (woken.into_iter().chain(self.borrower()).chain(overdue))
+            .for_each(|vcpu| self.host.kick(vcpu));
     }
 }

@@ -22,7 +22,7 @@ macro_rules! modes {
                 }
             }
 
-            /// The seed picks the logarithm of a period from these.
+            /// The seed picks the logarithm of a period from these. Less would starve the guest.
             fn rarity(self) -> RangeInclusive<u32> {
                 match self {
                     $(Self::$mode => $rarity,)*
@@ -47,7 +47,7 @@ modes! {
     RepeatSwitch "repeat-switch" 0..=5, Enclave;
     FakeSwitch "fake-switch" 2..=9, Enclave;
     WithholdHv "withhold-hv" 0..=3, Enclave;
-    RaiseHv "raise-hv" 3..=10, Enclave;
+    RaiseHv "raise-hv" 5..=10, Enclave;
     Interrupt "interrupt" 8..=15, Enclave;
     Replace "replace" 8..=16, Enclave;
     Remap "remap" 8..=16, Enclave;

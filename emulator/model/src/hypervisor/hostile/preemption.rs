@@ -16,6 +16,8 @@ use crate::{C_BIT, LEVELS, PAGE_SIZE, PAGES_PER_LARGE_PAGE, lock};
 
 const MOST_STEPS: u8 = 24;
 const LONGEST_PAUSE_US: u64 = 4000;
+/// Any host can hang a VM by never resuming a level that holds a lock. This one comes back to it.
+const LONGEST_NEGLECT: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(50);
 
 /// What the host has in mind for a vCPU.
@@ -25,10 +27,19 @@ pub struct Designs {
     paused_until: Option<Instant>,
     /// The private frame that a trusted level touched last.
     touched: u64,
+    /// By level, when it was left in the middle of its work.
+    pub neglected: [Option<Instant>; LEVELS],
     /// The level that runs at the next request for a switch, whichever that names.
     pub resume: Option<u8>,
     /// The level that runs once more, soon after the next switch.
     pub repeat: Option<(u8, Rng)>,
+}
+
+impl Designs {
+    fn overdue(&self) -> Option<u8> {
+        let is_late = |since: Instant| since.elapsed() > LONGEST_NEGLECT;
+        (0..LINUX_LEVEL).find(|&it| self.neglected[usize::from(it)].is_some_and(is_late))
+    }
 }
 
 struct Plan {
@@ -131,6 +142,12 @@ impl Hypervisor {
                 None => *lock(&hostility.loan) = None,
             }
         }
+        let overdue = hostility.vcpu(vcpu).designs.overdue();
+        if let Some(level) = overdue {
+            hostility.vcpu(vcpu).designs.neglected[usize::from(level)] = None;
+            let left = self.cut_in(hostility, vcpu, level);
+            hostility.vcpu(vcpu).designs.resume = left;
+        }
         let due = (hostility.vcpu(vcpu).designs.plan).take_if(|it| it.steps == 0);
         let has_acted = due.is_some();
         if let Some(Plan { act, dice, .. }) = due {
@@ -166,7 +183,7 @@ impl Hypervisor {
                 self.act(hostility, vcpu, Act::Run(other), dice);
             }
             Act::Run(level) => {
-                let has_run = self.scheduler().run_unasked(vcpu, level);
+                let has_run = self.cut_in(hostility, vcpu, level).is_some();
                 // An honest return lets the guest live on to meet more.
                 if has_run && level != LINUX_LEVEL && dice.u8(..8) != 0 {
                     hostility.vcpu(vcpu).designs.resume.get_or_insert(current);
@@ -199,6 +216,19 @@ impl Hypervisor {
         }
     }
 
+    /// Runs `level` in the place of another, and gives that.
+    fn cut_in(&self, hostility: &Hostility, vcpu: usize, level: u8) -> Option<u8> {
+        let left = self.scheduler().next_level(vcpu);
+        (left != level && self.scheduler().run_unasked(vcpu, level)).then_some(())?;
+        hostility.vcpu(vcpu).designs.neglected[usize::from(left)] = Some(Instant::now());
+        self.start_ticking();
+        Some(left)
+    }
+
+    pub(in crate::hypervisor) fn is_overdue(&self, vcpu: usize) -> bool {
+        (self.hostility.as_ref()).is_some_and(|it| it.vcpu(vcpu).designs.overdue().is_some())
+    }
+
     /// Another vCPU's thread runs a trusted replica of this one, while Linux may run here.
     fn lend(&self, hostility: &Hostility, owner: usize, current: u8, mut dice: Rng) {
         let level = match current {
@@ -212,7 +242,7 @@ impl Hypervisor {
             borrower,
         });
         if level == current && dice.bool() {
-            self.scheduler().run_unasked(owner, LINUX_LEVEL);
+            self.cut_in(hostility, owner, LINUX_LEVEL);
         }
         self.start_ticking();
         self.host.kick(borrower);

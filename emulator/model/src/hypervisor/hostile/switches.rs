@@ -24,6 +24,8 @@ impl Hypervisor {
         if self.scheduler().is_visiting(vcpu) {
             return true;
         }
+        let caller = self.origin(vcpu).level;
+        hostility.vcpu(vcpu).designs.neglected[usize::from(caller)] = None;
         let resume = hostility.vcpu(vcpu).designs.resume.take();
         if let Some(level) = resume {
             return run(level.into());

@@ -203,6 +203,24 @@ fn the_offer_carries_the_evidence() {
 }
 
 #[test]
+fn an_offer_with_another_header_or_too_many_certificates_is_refused() {
+    let (greeting, hello) = hello();
+    let offer = Vm::with_certificates(&[1; MAX_CERTIFICATE_TABLE]).answer(&hello);
+    let with_byte = |index: usize, byte| {
+        let mut offer = offer.clone();
+        offer[index] = byte;
+        greeting.receive(&offer).err()
+    };
+    assert_eq!(with_byte(0, offer[0]), None);
+    assert_eq!(with_byte(0, 9), Some(Failure::Version(9)));
+    assert_eq!(with_byte(HEADER_SIZE - 1, 1), Some(Failure::Malformed));
+    let longer = [&offer[..], &[1]].concat();
+    assert_eq!(greeting.receive(&longer).err(), Some(Failure::Malformed));
+    let stranger = greeting.receive(b"HTTP/1.1 400 Bad Request");
+    assert_eq!(stranger.err(), Some(Failure::Malformed));
+}
+
+#[test]
 fn a_recorded_offer_is_refused_even_with_the_new_nonce_put_in() {
     let mut recorded = Vm::new().answer(&hello().1);
     let (greeting, hello) = hello();

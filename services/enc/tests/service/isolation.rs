@@ -12,9 +12,7 @@ use crate::machine::*;
 fn nothing_is_freed_under_a_vcpu_that_is_inside() {
     let mut machine = Machine::new();
     let task = machine.launch(0, b"");
-    let visit = Visit::begin(machine.cpu, [task.enclave, task.thread, 0, 0])
-        .ok()
-        .unwrap();
+    let visit = machine.enter(task);
     assert_eq!(
         machine
             .call(ENC_DESTROY, [task.enclave, 0, 0, 0], &())

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
 
 use veil_abi::enc::gate::*;
-use veil_abi::enc::inside::{OP_MAP, VECTOR_OP};
+use veil_abi::enc::inside::{OP_MAP, OP_NEW_THREAD, VECTOR_OP};
 use veil_abi::enc::service::*;
 use veil_enc::Enc;
 use veil_gate::{Exit, Processor, VECTOR_PAGE_FAULT, Visit};
@@ -31,6 +31,10 @@ pub struct Ram {
     frames: Vec<Frame>,
     uses: Vec<AtomicU16>,
     pub holders: Mutex<Vec<Holder>>,
+    /// For each flush by the gate, whether it was for all vCPUs.
+    pub flushes: Mutex<Vec<bool>>,
+    /// How often the gate has looked for an interrupt. Every third look finds one.
+    pub looks: AtomicU64,
     chip: u8,
 }
 
@@ -138,10 +142,12 @@ impl Memory for Cpu {
 }
 
 impl Processor for Cpu {
-    fn flush(self, _: bool) {}
+    fn flush(self, everywhere: bool) {
+        self.0.flushes.lock().unwrap().push(everywhere);
+    }
 
     fn is_interrupted(self) -> bool {
-        true
+        self.0.looks.fetch_add(1, Relaxed) % 3 == 2
     }
 }
 
@@ -215,6 +221,8 @@ impl Machine {
                 .collect(),
             uses: (0..FRAMES).map(|_| AtomicU16::new(0)).collect(),
             holders: Mutex::new(vec![Holder::Linux; FRAMES as usize]),
+            flushes: Mutex::default(),
+            looks: AtomicU64::new(0),
             chip,
         })));
         let free = (1..FRAMES).map(|it| it * PAGE).collect();
@@ -245,6 +253,11 @@ impl Machine {
         )?;
         let (head, list) = EncReply::read_from_prefix(reply.bytes()).unwrap();
         Ok((head, list.to_vec()))
+    }
+
+    /// How a call without a list is refused.
+    pub fn refusal(&self, call: u32, request: [u64; 4]) -> Option<Error> {
+        self.call(call, request, &()).err()
     }
 
     pub fn owner_call(&self, role: Role, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
@@ -330,6 +343,32 @@ impl Machine {
         (exit.map(|_| shown), registers)
     }
 
+    /// Starts an operation, with no help from the driver.
+    pub fn begin_op(&self, task: Task, op: u64, arguments: [u64; 4]) -> (Option<Exit>, Registers) {
+        self.trap(task, 0, |it| {
+            (it.vector, it.rax, it.rip) = (VECTOR_OP, op, CODE + Registers::OP_LENGTH);
+            [it.rdi, it.rsi, it.rdx, it.r10] = arguments;
+        })
+    }
+
+    pub fn enter(&self, task: Task) -> Visit<Cpu> {
+        let visit = Visit::begin(self.cpu, [task.enclave, task.thread, 0, 0]);
+        visit.ok().unwrap()
+    }
+
+    pub fn new_thread(&mut self, task: Task) -> Task {
+        let stack = [STACK, STACK + PAGE, 0, 0];
+        let thread = self.op(task, OP_NEW_THREAD, stack).unwrap();
+        Task { thread, ..task }
+    }
+
+    /// Lends new frames for writing, and gives how many were taken.
+    pub fn lend(&mut self, task: Task, address: u64, pages: usize) -> u64 {
+        let (frames, request) = (self.allocate(pages), [task.enclave, address, 0, 1]);
+        let lent = self.insist(task.enclave, ENC_LEND, request, frames.as_bytes());
+        lent.unwrap().pages
+    }
+
     /// Does what the driver does in the kernel. Gives back any other exit.
     fn attend(&mut self, task: Task, exit: Exit) -> Result<(), Exit> {
         match exit {
@@ -360,10 +399,7 @@ impl Machine {
     pub fn op(&mut self, task: Task, op: u64, arguments: [u64; 4]) -> Result<u64, Exit> {
         let mut arguments = arguments;
         loop {
-            let (exit, after) = self.trap(task, 0, |it| {
-                (it.vector, it.rax, it.rip) = (VECTOR_OP, op, CODE + Registers::OP_LENGTH);
-                [it.rdi, it.rsi, it.rdx, it.r10] = arguments;
-            });
+            let (exit, after) = self.begin_op(task, op, arguments);
             arguments = [after.rdi, after.rsi, after.rdx, after.r10];
             exit.map_or(Ok(()), |exit| self.attend(task, exit))?;
             if self.registers(task).rip != CODE {

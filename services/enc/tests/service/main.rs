@@ -1,7 +1,11 @@
 //! The service and the gate's decisions together, over frames on the heap.
 
+mod client;
+mod forks;
 mod isolation;
 mod machine;
 mod memory;
+mod requests;
 mod secrets;
+mod traps;
 mod vault;

@@ -162,6 +162,26 @@ fn a_signers_key_is_for_later_versions_of_the_same_product_alone() {
 }
 
 #[test]
+fn a_key_request_has_no_field_that_means_nothing() {
+    let mut machine = Machine::new();
+    let task = machine.launch(0, b"");
+    let refusal = |(reserved, version)| {
+        let request = KeyRequest {
+            root: ROOT_CHIP,
+            binding: BIND_MEASUREMENT,
+            reserved,
+            version,
+            salt: [9; _],
+        };
+        machine.ask(task, OP_KEY, request.as_bytes(), 0).err()
+    };
+    assert_eq!(
+        [(0, 0), (1, 0), (0, 1)].map(refusal),
+        [None, Some(ERROR_BAD_REQUEST), Some(ERROR_BAD_REQUEST)]
+    );
+}
+
+#[test]
 fn only_the_owners_root_gives_the_same_key_on_another_chip() {
     let [first, second] = [1, 2].map(|chip| {
         let mut machine = Machine::with_chip(chip);

@@ -38,6 +38,8 @@ fn nothing_else_works_before_the_lock_and_it_happens_once() {
         linux.step(KCI_CHECK, 0, &[0; 8], &[]).unwrap_err(),
         Error::DENIED
     );
+    let of_a_module = linux.step(KCI_LOCK, 1, linux.facts.as_bytes(), &[]);
+    assert_eq!(of_a_module.unwrap_err(), Error::BAD_REQUEST);
     linux.lock();
     let again = linux.step(KCI_LOCK, 0, linux.facts.as_bytes(), &[]);
     assert_eq!(again.unwrap_err(), Error::DENIED);

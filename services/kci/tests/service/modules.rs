@@ -163,6 +163,27 @@ fn a_modules_exports_functions_and_sites_count_only_while_it_is_loaded() {
 }
 
 #[test]
+fn a_function_of_init_text_is_no_target_once_that_text_has_gone() {
+    let linux = locked();
+    let mut elf = Elf::sample();
+    elf.function("setup", ".init.text", 0);
+    let module = load(&linux, &elf, FIRST);
+    let setup = module.placement.bases[Part::InitText as usize];
+    assert_eq!(linux.patch(CALL, setup), Ok(()));
+    module.finish(&linux, KCI_END_INIT);
+    assert_eq!(linux.patch(CALL, setup), Err(Error::DENIED));
+}
+
+#[test]
+fn a_modules_text_may_follow_anothers_with_no_gap() {
+    let linux = locked();
+    load(&linux, &Elf::sample(), FIRST);
+    let mut next = Load::check(&linux, &user_of_sample(), SECOND, &[]);
+    next.placement.bases[Part::Text as usize] = FIRST + PAGE_SIZE as u64;
+    assert_eq!(next.link(&linux).state, KCI_DONE);
+}
+
+#[test]
 fn bad_frames_addresses_and_sites_are_refused_and_leave_nothing() {
     let linux = locked();
     let mut other = Elf::new("other");

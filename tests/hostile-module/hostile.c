@@ -7,6 +7,8 @@
  *	read ADDRESS			-> 8 bytes
  *	write ADDRESS VALUE		-> the address
  *	svsm RAX RCX RDX R8		-> the same registers, after one call
+ *	dawdle CYCLES			-> whether a call is still pending that long after
+ *					   it was marked so, with no switch
  *	pvalidate ENTRY...		-> the result, and the index reached
  *	rmpadjust ADDRESS ATTRIBUTES	-> the result
  *	msr REQUEST			-> the reply of the GHCB MSR protocol
@@ -68,6 +70,17 @@ static void pvalidate_list(u64 *values, int count)
 	svsm_call(calling_area(), regs);
 	values[0] = regs[0];
 	values[1] = (u16)(list[0] >> 16);
+}
+
+static u64 dawdle(u64 cycles)
+{
+	struct svsm_ca *area = calling_area();
+	u64 start = rdtsc();
+
+	WRITE_ONCE(area->call_pending, 1);
+	while (rdtsc() - start < cycles)
+		barrier();
+	return xchg(&area->call_pending, 0);
 }
 
 static void raw_block_call(u64 *values)
@@ -339,6 +352,10 @@ static int call(const char *command, u64 *values, int count)
 	if (!strcmp(command, "svsm")) {
 		svsm_call(calling_area(), values);
 		return 4;
+	}
+	if (!strcmp(command, "dawdle")) {
+		values[0] = dawdle(values[0]);
+		return 1;
 	}
 	if (!strcmp(command, "block")) {
 		raw_block_call(values);

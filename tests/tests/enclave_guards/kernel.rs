@@ -215,6 +215,22 @@ fn linux_can_forge_neither_a_fault_nor_a_fork() {
     });
 }
 
+#[test]
+fn an_earlier_boots_evicted_page_tells_nothing_of_this_ones() {
+    let [first, second] = [(); 2].map(|()| {
+        let vm = Vm::boot(small_vm(&["--cpus", "1"]));
+        let kernel = Kernel::seize(&vm);
+        let mut enclave = Enclave::new(&kernel);
+        enclave.order(&[ORDER_WRITE, PLACE, SECRET]).unwrap();
+        let page = enclave.evict(DATA);
+        let seen = kernel.module.read(page[1] + PLACE - DATA);
+        enclave.call(ENC_RESTORE, [0; 3], &page).unwrap();
+        assert_eq!(enclave.order(&[ORDER_READ, PLACE]), Ok(SECRET));
+        seen
+    });
+    assert_ne!(first, second);
+}
+
 /// After an honest round trip, `forge` evicts the data page, and gives what to offer in its place.
 fn a_wrong_page_ends_the_enclave(forge: fn(&Kernel, &mut Enclave) -> Evicted) {
     with_kernel(|kernel| {

@@ -2,11 +2,13 @@
 //! channel to the secure processor, and Linux's ACPI tables.
 
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use veil_abi::Level;
 use veil_abi::layout::{self, PAGE_SIZE};
 use veil_abi::svsm::{ATTEST_PROTOCOL, ATTEST_SERVICES, CORE_PROTOCOL, DELETE_VCPU, Error};
-use veil_tests::{Hostile, Outcome, Vm, install_tree};
+use veil_tests::{BadHost, Hostile, Outcome, Vm, install_tree};
 
 use crate::{OK, monitor_ram, own_page, stops_the_vm};
 
@@ -80,6 +82,25 @@ fn linux_adjusts_no_levels_rights_and_makes_no_vmsa() {
         assert_eq!(adjust(&at_vmpl0, attributes), OK);
         assert_eq!(adjust(&vm, attributes), FAIL_PERMISSION);
     }
+}
+
+#[test]
+fn the_host_cannot_have_a_call_answered_before_linux_makes_it() {
+    const A_SECOND_OR_SO: u64 = 1 << 31;
+    let host = BadHost::boot(["--cpus", "1"]);
+    let kernel = Hostile::load(&host.vm);
+    let visits = || host.vm.stats().json["switches_from_to"][3][0].as_u64();
+    let before = visits();
+    thread::scope(|scope| {
+        let call = scope.spawn(|| kernel.ask("dawdle", &[A_SECOND_OR_SO]));
+        while !call.is_finished() {
+            host.meddle("run 0 0");
+            thread::sleep(Duration::from_millis(10));
+        }
+        assert_eq!(call.join().unwrap(), [1]);
+    });
+    assert!(visits() > before);
+    assert_eq!(kernel.svsm(CORE_PROTOCOL, 99, &[]), Error::UNKNOWN_CALL.0);
 }
 
 /// How many messages each of two requests for a report sends, and whether it gets one.

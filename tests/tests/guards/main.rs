@@ -5,6 +5,7 @@ mod foundations;
 
 use std::mem::offset_of;
 
+use veil_abi::channel::REPORT_SIZE;
 use veil_abi::layout::{self, LARGE_PAGE_SIZE, PAGE_SIZE};
 use veil_abi::svsm::*;
 use veil_abi::vmsa::{EFER_SVME, LINUX_FEATURES, TRUSTED_FEATURES, Vmsa};
@@ -190,6 +191,7 @@ fn a_malformed_list_changes_nothing() {
         (0, page, Error::BAD_PARAMETER),
         (2 | 2 << 16, page, Error::BAD_PARAMETER),
         (512, page, Error::BAD_PARAMETER),
+        (512 | 511 << 16, page, Error::BAD_PARAMETER),
         (2, page | 0x10, Error::BAD_PARAMETER),
         (2, page | ENTRY_LARGE, Error::BAD_PARAMETER),
         (2, page | 1 << layout::C_BIT, Error::BAD_ADDRESS),
@@ -248,6 +250,10 @@ fn vcpu_requests_take_only_a_vmsa_of_linux_in_its_own_memory() {
         let moved = kernel.svsm(CORE_PROTOCOL, REMAP_CALLING_AREA, &[page]);
         assert_eq!(moved, Error::BAD_ADDRESS.0);
     }
+    assert_eq!(create_vcpu(&kernel, vmsa, vmsa, 1), Error::BAD_ADDRESS.0);
+    fill_vmsa(&kernel, kernel.own, Level::Linux, LINUX_FEATURES);
+    let at_a_large_pages_start = create_vcpu(&kernel, kernel.own, area, 1);
+    assert_eq!(at_a_large_pages_start, Error::BAD_ADDRESS.0);
     assert_eq!(create_vcpu(&kernel, vmsa, area, 2), Error::BAD_PARAMETER.0);
     assert_eq!(create_vcpu(&kernel, vmsa, area, 0), Error::IN_USE.0);
     assert_eq!(delete(vmsa), Error::BAD_ADDRESS.0);
@@ -284,10 +290,14 @@ fn a_report_is_neither_written_to_trusted_memory_nor_made_from_it() {
         );
         assert_eq!(attest(report, PAGE_SIZE, nonce, page), Error::BAD_ADDRESS.0);
     }
-    assert_eq!(attest(report, 16, nonce, manifest), Error::BAD_PARAMETER.0);
+    let size = REPORT_SIZE as u64;
+    for bad_size in [16, size - 1, size | 1 << 32] {
+        let answer = attest(report, bad_size, nonce, manifest);
+        assert_eq!(answer, Error::BAD_PARAMETER.0);
+    }
     assert_eq!([kernel.read(report), kernel.read(manifest)], [0, 0]);
 
-    assert_eq!(attest(report, PAGE_SIZE, nonce, manifest), OK);
+    assert_eq!(attest(report, size, nonce, manifest), OK);
     assert_ne!(kernel.read(report), 0);
 }
 
@@ -362,10 +372,15 @@ fn a_malformed_block_gets_a_code_and_a_switch_with_no_call_does_nothing() {
         (done, call::STATUS_NO_SERVICE)
     );
     assert_eq!(send(pending, 1, 0, 77, 0, 0), (done, call::STATUS_NO_CALL));
-    assert_eq!(
-        send(pending, 1, 0, 0, u32::MAX.into(), 0),
-        (done, call::STATUS_TOO_LARGE)
-    );
+    // The call takes no request, so one that fits is refused for another reason.
+    let limit = call::MAX_PAYLOAD as u64;
+    for (size, status) in [
+        (limit, call::STATUS_BAD_REQUEST),
+        (limit + 1, call::STATUS_TOO_LARGE),
+        (u32::MAX.into(), call::STATUS_TOO_LARGE),
+    ] {
+        assert_eq!(send(pending, 1, 0, 0, size, 0), (done, status));
+    }
     assert_eq!(
         send(pending, 1, 0, 0, 0, 1),
         (done, call::STATUS_BAD_REQUEST)

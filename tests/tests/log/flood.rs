@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use rustix::process::Signal;
 use veil_tests::{Project, Running, Vm, full, wait_until};
 
-use crate::{AUDITED, LOAD_PAPER_RULES, boot, status, value};
+use crate::{AUDITED, LOAD_PAPER_RULES, boot, lines_with, status, value};
 
 /// The polling vCPU is a third.
 const WORKERS: usize = 2;
@@ -191,6 +191,30 @@ fn a_store_can_take_several_gib() {
 #[test]
 fn a_small_store_with_no_reader_stalls_nobody() {
     drops_and_counts("strict", 1 << 20, if full() { 100_000 } else { 2000 });
+}
+
+#[test]
+fn no_module_loads_once_the_log_has_no_room_for_its_verdict() {
+    let vm = boot_flooded("strict", "drop", 1 << 20, &[]);
+    vm.project().share_module("subject");
+    let fill = flood(2000, "/dev/null");
+    vm.sh(&format!(
+        "{fill} && auditctl -D && cp /mnt/share/subject.ko /tmp"
+    ))
+    .success();
+    assert_eq!(status(&vm)["full"], true);
+
+    let cycle = "insmod /tmp/subject.ko && rmmod subject";
+    let script = format!("for _ in $(seq 1000); do {cycle} || break; echo; done");
+    let loads = vm.sh(&script).success().lines().count();
+    assert!((1..1000).contains(&loads), "{loads}");
+    let log = vm.veilctl(["log", "fetch", "--archive", "archive", "--trim"]);
+    let log = String::from_utf8_lossy(&log.stdout);
+    assert_eq!(
+        lines_with(&log, &["veil=event", "approved", "subject"]).len(),
+        loads
+    );
+    vm.sh(cycle).success();
 }
 
 #[test]

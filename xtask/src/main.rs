@@ -15,6 +15,7 @@ mod kbuild;
 mod kvm;
 mod lint;
 mod linux;
+mod mutants;
 mod overlay;
 mod ovmf;
 mod package;
@@ -35,6 +36,7 @@ mod tour;
 mod trusted_lines;
 mod work_tree;
 mod workloads;
+mod workshop;
 
 use std::env;
 use std::ffi::OsString;
@@ -50,6 +52,7 @@ use lint::Linter;
 use parts::{INSTALL_TREE, Part};
 use project::{Project, Sources};
 use rust::Company;
+use workshop::Workshop;
 
 /// Builds, runs and tests Veil. Each command first installs and builds what it lacks.
 #[derive(Parser)]
@@ -89,6 +92,8 @@ enum Task {
     },
     /// Plant bugs in a copy of the firmware, and check that the tests catch each
     Plant,
+    /// Weaken each check of the firmware in turn, and check that the tests notice
+    Mutants(mutants::Options),
     /// Fuzz the parsers, going on from the inputs in target/fuzz/
     Fuzz(fuzz::Options),
     /// Count each level's lines, unsafe blocks and crates, and bound its stack
@@ -146,7 +151,12 @@ fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
         Task::Attacks { json } => attack(project, json),
         Task::Plant => {
             build_for_guards(project)?;
-            planted::try_all(project, || cargo_test(project, false))
+            planted::try_all(&Workshop::open(project, &|| cargo_test(project, false))?)
+        }
+        Task::Mutants(options) => {
+            let cargo_test = || cargo_test(project, false);
+            let workshop = Workshop::open(project, &cargo_test)?;
+            mutants::try_all(project, &workshop, &options, || build_for_guards(project))
         }
         Task::Fuzz(options) => fuzz::run(project, &options),
         Task::Census => {

@@ -1,12 +1,10 @@
 //! Plants bugs in a copy of the firmware, one at a time, to show that the tests catch them.
 
-use std::process::Command;
+use std::collections::btree_map::{BTreeMap, Entry};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::process::CommandExt;
-use crate::project::Project;
-use crate::{files, rust};
+use crate::workshop::{Test, Workshop};
 
 struct Bug {
     name: &'static str,
@@ -123,50 +121,20 @@ const BUGS: [Bug; 12] = [
     },
 ];
 
-/// `cargo_test` makes a `cargo test` of the whole workspace.
-pub fn try_all(project: &Project, cargo_test: impl Fn() -> Command) -> Result<()> {
-    // Cargo would take the copy's output for the checkout's own, so they share no folder.
-    let [source, output, tree] =
-        ["source", "output", "tree"].map(|it| project.target("planted").join(it));
-    files::remove(&source)?;
-    files::create_folder(&source)?;
-    for entry in project.root.read_dir()? {
-        let path = entry?.path();
-        if !path.ends_with("target") && !path.ends_with(".git") {
-            Command::new("cp").arg("-R").args([&path, &source]).run()?;
-        }
-    }
-    let mut missed = Vec::new();
+pub fn try_all(workshop: &Workshop) -> Result<()> {
+    let (mut limits, mut missed) = (BTreeMap::new(), Vec::new());
     for bug in BUGS {
-        files::remove(&tree)?;
-        Command::new("cp")
-            .arg("-al")
-            .args([&project.installed(""), &tree])
-            .run()?;
-        let (file, [sound, flawed]) = (source.join(bug.file), bug.change);
-        let original = files::read_text(&file)?;
-        files::write(&file, original.replacen(sound, flawed, 1))?;
-        let (package, program) = match bug.file.split('/').next() {
-            Some("services") => ("veil-service-host", "services"),
-            Some("loader") => ("veil-loader", "loader"),
-            _ => ("veil-monitor", "monitor"),
+        let (test, [sound, flawed]) = (Test::Vm(bug.test[0], bug.test[1]), bug.change);
+        let limit = match limits.entry(test) {
+            Entry::Occupied(limit) => *limit.get(),
+            Entry::Vacant(limit) => *limit.insert(workshop.try_sound(bug.file, test)?),
         };
-        let mut cargo = rust::measured_cargo(project, "build", rust::FIRMWARE_TARGET)?;
-        cargo.args(["--features=bare-metal", "--package", package]);
-        cargo.env("CARGO_TARGET_DIR", &output);
-        cargo.current_dir(&source).read()?;
-        files::write(&file, original)?;
-        let built = output
-            .join(rust::FIRMWARE_TARGET)
-            .join("firmware")
-            .join(program);
-        let place = tree.join(format!("share/veil/firmware/{program}.elf"));
-        files::write(&place, files::read(&built)?)?;
-
-        let mut test = cargo_test();
-        test.args(["--test", bug.test[0], "--", "--exact", bug.test[1]]);
-        let printed = test.env("VEIL_INSTALL_TREE", &tree).output();
-        let printed = String::from_utf8(printed.context("cannot run the test")?.stdout)?;
+        let judge = || {
+            workshop.build(bug.file, test)?;
+            workshop.run(test, limit)
+        };
+        let change = |text: &str| text.replacen(sound, flawed, 1);
+        let printed = workshop.with_change(bug.file, change, judge)??.printed;
         let is_caught = printed.contains(&format!("test {} ... FAILED", bug.test[1]));
         let rule = printed
             .split("a breach of ")
@@ -187,6 +155,7 @@ mod tests {
     use std::path::Path;
 
     use super::*;
+    use crate::files;
 
     #[test]
     fn each_bug_has_its_one_place() -> Result<()> {

@@ -1,5 +1,6 @@
 //! Linux drives a fork in steps, and may try to mix two of them.
 
+use veil_abi::enc::ADDRESS_END;
 use veil_abi::enc::gate::*;
 use veil_abi::enc::inside::*;
 use veil_abi::enc::service::*;
@@ -79,4 +80,17 @@ fn a_fork_of_several_steps_copies_every_page() {
     let thread = steps[1].thread;
     let last = machine.read(Task { enclave, thread }, HEAP + (pages - 1) * PAGE, 1);
     assert_eq!(last.unwrap(), b"x");
+}
+
+#[test]
+fn a_fork_and_a_sweep_end_with_the_last_page() {
+    let mut machine = Machine::new();
+    let task = machine.launch(0, b"");
+    machine.map(task, ADDRESS_END - PAGE, 1, MAP_PRIVATE | 3);
+    assert!(machine.write(task, ADDRESS_END - 4, b"last"));
+    let copy = machine.fork(task);
+    machine.evict_all(copy);
+    let last = (copy.enclave, ADDRESS_END - PAGE);
+    assert!(machine.evicted.contains_key(&last));
+    assert_eq!(machine.read(copy, ADDRESS_END - 4, 4).unwrap(), b"last");
 }

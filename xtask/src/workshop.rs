@@ -10,6 +10,8 @@ use crate::process::{CommandExt, cannot_start};
 use crate::project::Project;
 use crate::{files, rust};
 
+const HOST_RUNNER: &str = "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Test {
     /// All the tests of a package, on the host.
@@ -118,8 +120,12 @@ impl<'a> Workshop<'a> {
 
     /// Runs a test that has been built. At the time limit it fails.
     pub fn run(&self, test: Test, limit: Duration) -> Result<Verdict> {
-        let cargo = match test {
-            Test::Host(package) => self.host_test(package),
+        let mut cargo = match test {
+            Test::Host(package) => {
+                let mut cargo = self.host_test(package);
+                cargo.arg("--");
+                cargo
+            }
             Test::Vm(program, selection) => {
                 let mut cargo = (self.cargo_test)();
                 cargo.args(["--test", program, "--"]);
@@ -128,6 +134,9 @@ impl<'a> Workshop<'a> {
                 cargo
             }
         };
+        // One failure is enough. A stable harness takes the option only with this variable.
+        cargo.args(["-Zunstable-options", "--fail-fast"]);
+        cargo.env(HOST_RUNNER, "env RUSTC_BOOTSTRAP=1");
         let (mut command, started) = (limited(&cargo, limit), Instant::now());
         let output = command.stdin(Stdio::null()).output();
         let output = output.with_context(|| cannot_start(&command))?;

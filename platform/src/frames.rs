@@ -160,6 +160,17 @@ mod tests {
     }
 
     #[test]
+    fn a_question_is_true_only_of_whole_frames_in_that_state() {
+        let states = table([Linux, Lent]);
+        let frames = FrameTable([&states]);
+        let is_lent = [0, 0x1000, 0x1008, 0x2000].map(|address| frames.is(address, Lent));
+        assert_eq!(is_lent, [false, true, false, false]);
+        assert!(!frames.all_in(&(0..0x2000), &[Linux]));
+        assert!(frames.all_in(&(0..0x2000), &[Linux, Lent]));
+        assert!(!frames.all_in(&(0..0x3000), &[Linux, Lent]));
+    }
+
+    #[test]
     fn only_whole_frames_inside_the_table_can_be_claimed() {
         let states = table([Linux; 2]);
         let frames = FrameTable([&states]);

@@ -158,6 +158,12 @@ mod tests {
     }
 
     #[test]
+    fn ram_may_reach_the_hole_and_the_limit() {
+        let map = [(0, 0xc_0000), (ADDRESS_LIMIT / PAGE_SIZE - 1, 1)].map(entry);
+        assert_eq!(Machine::check(1, &map).unwrap().top(), ADDRESS_LIMIT);
+    }
+
+    #[test]
     fn the_cpu_count_is_bounded() {
         let check = |cpus| Machine::check(cpus, &[entry(LOW)]).is_ok();
         assert_eq!([0, 1, 64, 65].map(check), [false, true, true, false]);

@@ -234,6 +234,17 @@ fn a_malformed_append_is_refused_whole() {
 }
 
 #[test]
+fn a_gap_comes_before_the_records_that_follow_the_loss() {
+    let (log, mut reader) = (start("drop"), Reader::new());
+    let mut header = LogAppend::default();
+    header.lost.records = 3;
+    append_with(&log, header, &entry(SYSCALL, 0, &[b'x'; LOG_MAX_TEXT])).unwrap();
+    reader.catch_up(&log);
+    let kinds = Vec::from_iter(reader.records.iter().map(|it| it.0.kind));
+    assert_eq!(kinds, [LOG_TYPE_GAP, SYSCALL]);
+}
+
+#[test]
 fn random_requests_leave_a_whole_chain() {
     let (log, mut rng) = (start("drop"), Rng::with_seed(5));
     for _ in 0..5000 {

@@ -4,9 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use veil_abi::enc::gate::*;
 use veil_abi::enc::inside::*;
+use veil_abi::enc::service::ENC_LEND;
 use veil_abi::enc::{ADDRESS_END, END_FIRST_OWN, END_MEMORY_TAMPERED};
 use veil_gate::{Exit, VECTOR_PAGE_FAULT, VECTOR_VC};
 use veil_space::{Enclave, Thread};
+use zerocopy::IntoBytes;
 
 use crate::machine::*;
 
@@ -42,6 +44,21 @@ fn a_fault_that_the_mapping_forbids_reaches_the_enclave() {
         (STACK | 1 << 48, read),
     ];
     assert_eq!(forbidden.map(is_reported), [true; 4]);
+}
+
+/// Two threads fault on one page, and the second finds it there.
+#[test]
+fn a_read_of_a_page_that_is_lent_for_reading_needs_nothing_more() {
+    let mut machine = Machine::new();
+    let task = machine.launch(0, b"");
+    machine.map(task, HEAP, 1, MAP_OUTSIDE | 3);
+    let (frames, request) = (machine.allocate(1), [task.enclave, HEAP, 0, 0]);
+    let lent = machine.insist(task.enclave, ENC_LEND, request, frames.as_bytes());
+    assert_eq!(lent.unwrap().pages, 1);
+    let fault = (VECTOR_PAGE_FAULT, 0);
+    let trapped = machine.trap(task, HEAP, |it| (it.vector, it.error_code) = fault);
+    assert_eq!(trapped.0, None);
+    assert!(Thread::claimed(machine.cpu, task.thread).upcall().is_none());
 }
 
 #[test]

@@ -151,7 +151,18 @@ fn a_modules_exports_functions_and_sites_count_only_while_it_is_loaded() {
     let sample = Load::check(&linux, &Elf::sample(), FIRST, &[]);
     assert_unknown();
 
-    sample.link(&linux);
+    // Without the last frame, its text and its catalog are written, but it is not approved.
+    let frames = [&sample.text[..], &sample.init, &sample.rest].concat();
+    let (placement, mut frames) = (sample.placement.as_bytes(), &frames[..]);
+    for _ in 0..10 {
+        let offered = &frames[..frames.len() - 1];
+        let progress = linux.step(KCI_LINK, sample.number, placement, offered);
+        frames = &frames[progress.unwrap().frames_taken as usize..];
+    }
+    assert_eq!(frames.len(), 1);
+    assert_unknown();
+
+    linux.job(KCI_LINK, sample.number, placement, frames);
     let user = load(&linux, &user_of_sample(), SECOND);
     let distance = (-(SPACING as i32) - 5).to_le_bytes();
     assert_eq!(linux.memory.frames().contents(&user.text)[1..5], distance);
@@ -160,6 +171,16 @@ fn a_modules_exports_functions_and_sites_count_only_while_it_is_loaded() {
 
     sample.finish(&linux, KCI_RELEASE);
     assert_unknown();
+}
+
+#[test]
+fn a_site_may_begin_with_a_function_of_the_module_or_of_the_kernel() {
+    for target in [FIRST, FUNCTION] {
+        let linux = locked();
+        let module = Load::check(&linux, &Elf::sample(), FIRST, &[[FIRST, target]]);
+        assert_eq!(module.link(&linux).state, KCI_DONE);
+        assert_eq!(linux.memory.frames().contents(&module.text)[0], 0xe8);
+    }
 }
 
 #[test]

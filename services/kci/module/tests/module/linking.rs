@@ -35,6 +35,15 @@ fn sections_are_packed_in_order_with_int3_between() {
 }
 
 #[test]
+fn both_tables_of_exports_count() {
+    let mut elf = Elf::sample();
+    let with_gpl = linked(&elf).exports;
+    assert_eq!(with_gpl.len(), 1);
+    elf.section("__ksymtab_gpl").name = "__ksymtab".into();
+    assert_eq!(linked(&elf).exports, with_gpl);
+}
+
+#[test]
 fn each_kind_of_section_has_its_part() {
     let cases = [
         (".rodata", READ_ONLY, base(Part::ReadOnly)),
@@ -151,6 +160,18 @@ fn a_replacement_keeps_its_destinations_when_it_moves() {
         [KERNEL_SYMBOL, TEXT + 12]
     );
     assert_eq!(text[12..22], *b"\xb8\0\0\0\x81\xc3\xcc\xcc\xcc\xcc");
+}
+
+#[test]
+fn a_replacements_jump_stays_relative_only_within_the_replacement() {
+    let name = ".altinstr_replacement";
+    for (section, offset, expected) in [(".text", 3, TEXT + 3), (name, 6, TEXT + 16 + 6)] {
+        let mut elf = with_text(&[0x90; 16]);
+        elf.add(name, CODE, b"\xe9\0\0\0\0\xcc\xc3");
+        elf.relocate(name, 1, R_PC32, section, offset - 4);
+        elf.alternative((8, 5), (0, 5), PRESENT_FEATURE, 0);
+        assert_eq!(destination(&linked(&elf).core, 9), expected);
+    }
 }
 
 #[test]

@@ -78,6 +78,16 @@ fn a_bad_section_or_symbol_is_named() {
     });
     malformed("no proper name", |it| *it = Elf::new("a verdict=approved"));
     malformed("symbol stray", |it| _ = it.define("stray", 0x10, 900, 0));
+    malformed("symbol beyond", |it| {
+        let count = u16::from_le_bytes(*it.to_bytes()[60..].first_chunk().unwrap());
+        it.define("beyond", 0x10, count.into(), 0);
+    });
+    malformed("no .gnu.linkonce.this_module", |it| {
+        it.section(".gnu.linkonce.this_module").flags = 0
+    });
+    malformed("replacement in the wrong section", |it| {
+        it.section(".altinstr_replacement").flags = READ_ONLY
+    });
     refused(Cause::UnknownSymbol, "exports missing", |it| {
         _ = it.relocate(".data", 8, R_64, "missing", 0)
     });

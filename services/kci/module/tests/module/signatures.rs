@@ -44,6 +44,8 @@ fn each_hash_is_verified_in_bounded_steps() {
 fn each_fault_has_its_cause_and_errno() {
     let file = Signer(1).sign(CONTENT, HashKind::Sha384);
     let descriptor = file.len() - MARKER.len() - 12;
+    let data = b"\x2a\x86\x48\x86\xf7\x0d\x01\x07\x01";
+    let content_type = file.windows(data.len()).position(|it| it == data).unwrap() + 8;
     let flipped = |offset: usize| {
         let mut file = file.clone();
         file[offset] ^= 1;
@@ -68,6 +70,7 @@ fn each_fault_has_its_cause_and_errno() {
             74,
         ),
         (flipped(CONTENT.len()), Cause::MalformedSignature, 74),
+        (flipped(content_type), Cause::MalformedSignature, 74),
         (flipped(descriptor), Cause::MalformedSignature, 74),
         (flipped(descriptor + 8), Cause::MalformedSignature, 74),
     ] {

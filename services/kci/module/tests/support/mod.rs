@@ -147,7 +147,12 @@ pub fn link(
         core: &mut core,
         init: &mut init,
     };
-    while !linker.step(content, kernel, &mut text, &mut linked, budget)? {}
+    let mut steps = 1;
+    while !linker.step(content, kernel, &mut text, &mut linked, budget)? {
+        steps += 1;
+    }
+    // A step may pass its budget by one page.
+    assert!(steps >= (core.len() + init.len()).div_ceil(budget.saturating_add(4096)));
 
     let mut found = [0; 3];
     for item in &linked.items {

@@ -261,7 +261,16 @@ fn vcpu_requests_take_only_a_vmsa_of_linux_in_its_own_memory() {
     assert_eq!(create_vcpu(&kernel, vmsa, area, 1), OK);
     assert_eq!(kernel.ask("pvalidate", &[vmsa]), [Error::BAD_ADDRESS.0, 0]);
     assert_eq!(create_vcpu(&kernel, vmsa, area, 1), Error::BAD_ADDRESS.0);
-    assert_eq!(delete(vmsa), OK);
+
+    // One that is replaced or deleted can never run again.
+    let can_run = |page| kernel.read(page + offset_of!(Vmsa, efer) as u64) & EFER_SVME != 0;
+    let next = own_page(&kernel, 17);
+    fill_vmsa(&kernel, next, Level::Linux, LINUX_FEATURES);
+    assert!(can_run(vmsa));
+    assert_eq!(create_vcpu(&kernel, next, area, 1), OK);
+    assert_eq!([vmsa, next].map(can_run), [false, true]);
+    assert_eq!([vmsa, next].map(delete), [OK; 2]);
+    assert!(!can_run(next));
     kernel.write(vmsa, &[0]);
     vm.sh("echo 1 > /sys/devices/system/cpu/cpu1/online")
         .success();

@@ -14,6 +14,7 @@ use veil_abi::channel::{KIND_HELLO, KIND_REFUSAL, REPORT_SIZE, VERSION};
 use veil_abi::log::*;
 use veil_channel::{Identity, Server};
 use veil_log::Log;
+use veil_log::chain::Link;
 use veil_module::signature::HashKind;
 use veil_module::trust::KEYS_SETTING;
 use veil_module::{Kernel, Trust, Verifier};
@@ -159,6 +160,16 @@ fn log_batch(input: &[u8]) -> bool {
     _ = ask(LOG_READ, &input[..input.len().min(8)]);
     let status = LogStatus::read_from_bytes(&ask(LOG_STATUS, &[]).unwrap()).unwrap();
     if status.full != 0 {
+        // Only what has been read can be signed for and trimmed.
+        let mut sequence = status.first;
+        while sequence < status.next {
+            let records = ask(LOG_READ, sequence.as_bytes()).unwrap();
+            let mut rest = &records[..];
+            while let Ok((record, after)) = LogRecord::read_from_prefix(rest) {
+                rest = &after[record.size as usize + size_of::<Link>()..];
+                sequence += 1;
+            }
+        }
         let signed = ask(LOG_CHECKPOINT, status.next.as_bytes()).unwrap();
         let checkpoint = LogCheckpoint::read_from_prefix(&signed).unwrap().0;
         ask(LOG_TRIM, checkpoint.position.as_bytes()).unwrap();
@@ -183,4 +194,9 @@ fn channel_frame(input: &[u8]) -> bool {
         panic!("a call ran for a stranger")
     });
     out[1] != KIND_REFUSAL
+}
+
+#[test]
+fn the_log_is_emptied_when_batches_have_filled_it() {
+    assert!((0..20_000).all(|_| log_batch(&sample_batch())));
 }

@@ -1,10 +1,9 @@
 //! Tries each mutant that cargo-mutants makes of the firmware's checks. Its own runner can neither
 //! build firmware nor boot it.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -162,7 +161,7 @@ pub fn try_all(
     }
 
     let survivors = files::read_text(&project.root.join(SURVIVORS))?;
-    let (mut limits, mut fates) = (BTreeMap::new(), BTreeMap::<Fate, usize>::new());
+    let mut fates = BTreeMap::<Fate, usize>::new();
     for (mutant, tests) in mutants.iter().zip(tests) {
         let text = files::read_text(&workshop.source.join(&mutant.file))?;
         let name = mutant.lasting_name(&text);
@@ -173,7 +172,7 @@ pub fn try_all(
         } else if survivors.lines().any(|line| line == name) {
             Fate::Harmless
         } else {
-            try_one(workshop, mutant, tests, &mut limits)?
+            try_one(workshop, mutant, tests)?
         };
         match fate {
             Fate::Caught => files::write(&record, &name)?,
@@ -195,26 +194,18 @@ fn tests_of(file: &str) -> Result<&'static [Test]> {
     Ok(row.with_context(|| format!("{file} has no tests"))?.1)
 }
 
-fn try_one(
-    workshop: &Workshop,
-    mutant: &Mutant,
-    tests: &[Test],
-    limits: &mut BTreeMap<Test, Duration>,
-) -> Result<Fate> {
+fn try_one(workshop: &Workshop, mutant: &Mutant, tests: &[Test]) -> Result<Fate> {
     let file = &mutant.file;
-    for &test in tests {
-        if let Entry::Vacant(limit) = limits.entry(test) {
-            limit.insert(workshop.try_sound(file, test)?);
-        }
-    }
+    let limits = tests.iter().map(|&test| workshop.try_sound(file, test));
+    let limits = Result::<Vec<_>>::from_iter(limits)?;
     let judge = || {
-        for test in tests {
-            if workshop.build(file, *test).is_err() {
+        for (&test, limit) in tests.iter().zip(limits) {
+            if workshop.build(file, test).is_err() {
                 return Ok(Fate::DoesNotCompile);
             }
-            let verdict = workshop.run(*test, limits[test])?;
+            let verdict = workshop.run(test, limit)?;
             if !verdict.has_passed {
-                let how = if verdict.time < limits[test] {
+                let how = if verdict.time < limit {
                     "fails"
                 } else {
                     "hangs"

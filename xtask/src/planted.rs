@@ -1,7 +1,5 @@
 //! Plants bugs in a copy of the firmware, one at a time, to show that the tests catch them.
 
-use std::collections::btree_map::{BTreeMap, Entry};
-
 use anyhow::{Result, ensure};
 
 use crate::workshop::{Test, Workshop};
@@ -122,13 +120,10 @@ const BUGS: [Bug; 12] = [
 ];
 
 pub fn try_all(workshop: &Workshop) -> Result<()> {
-    let (mut limits, mut missed) = (BTreeMap::new(), Vec::new());
+    let mut missed = Vec::new();
     for bug in BUGS {
         let (test, [sound, flawed]) = (Test::Vm(bug.test[0], bug.test[1]), bug.change);
-        let limit = match limits.entry(test) {
-            Entry::Occupied(limit) => *limit.get(),
-            Entry::Vacant(limit) => *limit.insert(workshop.try_sound(bug.file, test)?),
-        };
+        let limit = workshop.try_sound(bug.file, test)?;
         let judge = || {
             workshop.build(bug.file, test)?;
             workshop.run(test, limit)

@@ -1,5 +1,7 @@
 //! A copy of the source in which the firmware can be broken, to see whether a test notices.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -34,6 +36,7 @@ pub struct Workshop<'a> {
     /// Cargo would take the copy's output for the checkout's own, so they share no folder.
     output: PathBuf,
     tree: PathBuf,
+    limits: RefCell<BTreeMap<Test, Duration>>,
 }
 
 impl<'a> Workshop<'a> {
@@ -55,6 +58,7 @@ impl<'a> Workshop<'a> {
             source,
             output,
             tree,
+            limits: RefCell::default(),
         })
     }
 
@@ -147,8 +151,12 @@ impl<'a> Workshop<'a> {
         })
     }
 
-    /// The control: a test must pass on the sound source. Gives its time limit for a broken one.
+    /// The control, made once: a test must pass on the sound source. Gives its time limit for a
+    /// broken one.
     pub fn try_sound(&self, file: &str, test: Test) -> Result<Duration> {
+        if let Some(&limit) = self.limits.borrow().get(&test) {
+            return Ok(limit);
+        }
         self.build(file, test)?;
         let verdict = self.run(test, Duration::from_secs(1800))?;
         ensure!(
@@ -156,7 +164,9 @@ impl<'a> Workshop<'a> {
             "{test:?} does not pass on the sound source:\n{}",
             verdict.printed
         );
-        Ok(verdict.time * 3 + Duration::from_secs(5))
+        let limit = verdict.time * 3 + Duration::from_secs(5);
+        self.limits.borrow_mut().insert(test, limit);
+        Ok(limit)
     }
 }
 

@@ -8,11 +8,6 @@ use veil_service::Error;
 
 use crate::machine::*;
 
-fn ask_to_fork(machine: &mut Machine, task: Task) {
-    let exit = machine.op(task, OP_FORK, [0; 4]).unwrap_err();
-    assert_eq!(exit.0, EXIT_NEEDS_FORK);
-}
-
 fn step(machine: &Machine, task: Task, copy: u64) -> Option<Error> {
     machine.refusal(ENC_FORK, [task.enclave, copy, 0, task.thread])
 }
@@ -21,7 +16,7 @@ fn step(machine: &Machine, task: Task, copy: u64) -> Option<Error> {
 fn the_copy_is_another_enclave_and_an_empty_one() {
     let mut machine = Machine::new();
     let task = machine.launch(0, b"");
-    ask_to_fork(&mut machine, task);
+    machine.ask_to_fork(task);
     let [prepared, empty] = [machine.build(0, b"Linux's own code"), machine.create(0)];
     for copy in [task.enclave, prepared] {
         assert_eq!(step(&machine, task, copy), Some(Error::BAD_REQUEST));
@@ -35,8 +30,8 @@ fn a_fork_that_has_begun_goes_on_only_with_its_own_thread_and_copy() {
     let mut machine = Machine::new();
     let task = machine.launch(0, b"");
     let other = machine.new_thread(task);
-    ask_to_fork(&mut machine, task);
-    ask_to_fork(&mut machine, other);
+    machine.ask_to_fork(task);
+    machine.ask_to_fork(other);
     let [copy, second] = [(); 2].map(|()| machine.create(0));
     assert_eq!(step(&machine, task, copy), Some(Error::FULL));
     assert_eq!(step(&machine, other, copy), Some(Error::BAD_REQUEST));
@@ -55,7 +50,7 @@ fn nothing_is_copied_while_a_thread_runs() {
     let mut machine = Machine::new();
     let task = machine.launch(0, b"");
     let other = machine.new_thread(task);
-    ask_to_fork(&mut machine, task);
+    machine.ask_to_fork(task);
     let copy = machine.create(0);
     machine.donate(copy, 16);
     let visit = machine.enter(other);
@@ -70,7 +65,7 @@ fn a_fork_of_several_steps_copies_every_page() {
     let task = machine.launch(0, b"");
     machine.map(task, HEAP, pages, MAP_PRIVATE | 3);
     (0..pages).for_each(|page| assert!(machine.write(task, HEAP + page * PAGE, b"x")));
-    ask_to_fork(&mut machine, task);
+    machine.ask_to_fork(task);
     let enclave = machine.create(0);
     machine.donate(enclave, ENC_MAX_FRAMES);
     machine.donate(enclave, 32);

@@ -517,13 +517,17 @@ impl Machine {
             .inspect_err(|_| _ = self.free.insert(frame))
     }
 
-    pub fn fork(&mut self, task: Task) -> Task {
+    pub fn ask_to_fork(&mut self, task: Task) {
         assert_eq!(
             self.op(task, veil_abi::enc::inside::OP_FORK, [0; 4])
                 .unwrap_err()
                 .0,
             EXIT_NEEDS_FORK
         );
+    }
+
+    pub fn fork(&mut self, task: Task) -> Task {
+        self.ask_to_fork(task);
         let enclave = self.create(0);
         let reply = self
             .insist(

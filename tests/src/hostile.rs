@@ -98,3 +98,14 @@ impl<'a> Hostile<'a> {
         hex(start)..hex(end)
     }
 }
+
+impl Vm {
+    /// Lets a program call VMPL0 and VMPL1 directly, as bench/guest/levels.c does.
+    pub fn load_conduit(&self) {
+        let symbols = ["veil_call_begin", "veil_call_end"];
+        let [begin, end] = Hostile { vm: self, own: 0 }.symbols(symbols);
+        self.project().share_module("conduit");
+        let script = format!("insmod /mnt/share/conduit.ko begin={begin:#x} end={end:#x}");
+        self.sh(&script).success();
+    }
+}

@@ -6,6 +6,7 @@
 mod enclave;
 mod host;
 mod hostile;
+mod marks;
 mod outcome;
 mod posix;
 mod project;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 pub use enclave::{native_cc, veil_cc};
 pub use host::BadHost;
 pub use hostile::Hostile;
+pub use marks::{LevelWork, MARKS_OPTION, Parts, Work};
 pub use outcome::{Outcome, Running};
 pub use posix::{PosixFailures, PosixSuite};
 pub use project::{Project, Stats};

@@ -7,15 +7,25 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::slice;
 use std::sync::Arc;
+use std::time::Duration;
 
 use veil_emulator::events::Stop;
 use veil_emulator::hypervisor::{hostile, parse_memory_map};
+use veil_emulator::meter::{Delays, Meter};
 use veil_emulator::oracle;
 use veil_emulator::secure_processor::{Chip, PageType};
 use veil_emulator::{Config, Machine, PrivateMemory, PAGE_SIZE, SPARE_PAGES};
 
 use crate::host::SnpHost;
 use crate::{machine, report, text, MACHINE};
+
+#[repr(C)]
+pub struct SnpDelays {
+    switch_ns: u64,
+    rmpadjust_ns: u64,
+    pvalidate_ns: u64,
+    invlpgb_ns: u64,
+}
 
 #[repr(C)]
 pub struct SnpConfig {
@@ -30,9 +40,13 @@ pub struct SnpConfig {
     secret: *const c_char,
     hostile: *const c_char,
     hostile_log: *const c_char,
+    marks: *const c_char,
+    trace: *const c_char,
+    delays: SnpDelays,
     seed: u64,
     withheld_features: u64,
     hold: bool,
+    small_pages: bool,
 }
 
 #[repr(C)]
@@ -71,11 +85,17 @@ pub extern "C" fn snp_model_private_size(top: u64) -> u64 {
 #[no_mangle]
 pub unsafe extern "C" fn snp_model_create(config: &SnpConfig, host: &SnpHost) -> *const c_char {
     // SAFETY: the caller's promise.
-    let (words, chip, [events, hostile_log], [oracle, secret, modes]) = unsafe {
+    let (words, chip, [events, hostile_log, marks, trace], [oracle, secret, modes]) = unsafe {
         (
             slice::from_raw_parts(config.private_memory.cast(), config.private_size / 8),
             text(config.chip),
-            [config.events, config.hostile_log].map(|it| (!it.is_null()).then(|| path(it))),
+            [
+                config.events,
+                config.hostile_log,
+                config.marks,
+                config.trace,
+            ]
+            .map(|it| (!it.is_null()).then(|| path(it))),
             [config.oracle, config.secret, config.hostile].map(|it| optional_text(it)),
         )
     };
@@ -87,11 +107,20 @@ pub unsafe extern "C" fn snp_model_create(config: &SnpConfig, host: &SnpHost) ->
             )),
             None => None,
         };
+        let [marks, trace] = [marks, trace].map(|it| it.map(create_file).transpose());
         let config = Config {
             vcpus: config.vcpus,
             memory: PrivateMemory(words),
             chip: Chip::named(chip?)?,
             hold: config.hold,
+            small_pages: config.small_pages,
+            meter: Meter::new(config.vcpus, marks?, trace?),
+            delays: Delays {
+                switch: Duration::from_nanos(config.delays.switch_ns),
+                rmpadjust: Duration::from_nanos(config.delays.rmpadjust_ns),
+                pvalidate: Duration::from_nanos(config.delays.pvalidate_ns),
+                invlpgb: Duration::from_nanos(config.delays.invlpgb_ns),
+            },
             withheld_features: config.withheld_features,
             oracle: oracle::Settings::parse(oracle?, secret?)?,
             hostile,
@@ -107,9 +136,10 @@ fn create_or(
     path: Option<&Path>,
     otherwise: impl Write + Send + 'static,
 ) -> Result<Box<dyn Write + Send>, String> {
-    let Some(path) = path else {
-        return Ok(Box::new(otherwise));
-    };
+    path.map_or(Ok(Box::new(otherwise)), create_file)
+}
+
+fn create_file(path: &Path) -> Result<Box<dyn Write + Send>, String> {
     match File::create(path) {
         Ok(file) => Ok(Box::new(file)),
         Err(error) => Err(format!("cannot create {}: {error}", path.display())),

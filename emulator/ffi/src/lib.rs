@@ -9,6 +9,7 @@ extern crate igvm;
 
 mod control;
 mod host;
+mod meter;
 mod vcpu;
 
 use std::cell::RefCell;

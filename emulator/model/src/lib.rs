@@ -14,6 +14,7 @@ pub mod hypervisor;
 mod launch;
 mod machine;
 mod memory;
+pub mod meter;
 pub mod oracle;
 pub mod processor;
 pub mod secure_processor;

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use crate::hypervisor::hostile::{self, Turn};
 use crate::hypervisor::{Delivery, Exit, Hypervisor, Pending};
+use crate::meter::{Delays, Meter, charge};
 use crate::oracle::{self, Oracle};
 use crate::processor::vmsa::HV_VECTOR;
 use crate::processor::{
@@ -23,6 +24,10 @@ pub struct Config {
     pub memory: PrivateMemory,
     pub chip: Chip,
     pub hold: bool,
+    /// The host has no 2 MiB pages to back the guest with.
+    pub small_pages: bool,
+    pub meter: Option<Meter>,
+    pub delays: Delays,
     pub withheld_features: u64,
     pub oracle: Option<oracle::Settings>,
     /// With the file that records each strike.
@@ -45,6 +50,8 @@ pub struct Entry {
 pub struct Machine {
     pub processor: Arc<Processor>,
     pub hypervisor: Hypervisor,
+    pub meter: Option<Meter>,
+    delays: Delays,
     pub(crate) secure_processor: Arc<Mutex<SecureProcessor>>,
     pub(crate) launch_vmsa: Mutex<Option<PageData>>,
     pub(crate) oracle: Option<Oracle>,
@@ -61,6 +68,8 @@ impl Machine {
             Oracle::new(settings, processor.clone(), config.vcpus, &vmpcks)
         });
         Ok(Self {
+            meter: config.meter.take(),
+            delays: config.delays,
             hypervisor: Hypervisor::new(
                 config,
                 host.clone(),
@@ -83,6 +92,14 @@ impl Machine {
 
     /// Finds a VMSA for a vCPU that has none loaded. `None` lets the vCPU sleep.
     pub fn enter(&self, vcpu: usize, pending: Pending) -> Option<Entry> {
+        let entry = self.find_entry(vcpu, pending);
+        if let Some(meter) = &self.meter {
+            meter.runs(vcpu, entry.map(|_| self.processor.vmpl(vcpu)));
+        }
+        entry
+    }
+
+    fn find_entry(&self, vcpu: usize, pending: Pending) -> Option<Entry> {
         loop {
             let (choice, steps, is_own) = match self.hypervisor.take_turn(vcpu) {
                 Turn::Wait => return None,
@@ -108,6 +125,7 @@ impl Machine {
                 let stats = &self.hypervisor.stats;
                 stats.switches.count();
                 stats.switches_from_to[usize::from(previous)][usize::from(choice.level)].count();
+                charge(self.delays.switch);
             }
             let inject = choice
                 .inject
@@ -173,6 +191,7 @@ impl Machine {
             self.processor.pvalidate(vcpu, operand, rdx, observe)
         })?;
         self.hypervisor.stats.pvalidate.count();
+        charge(self.delays.pvalidate);
         Ok(status)
     }
 
@@ -181,12 +200,14 @@ impl Machine {
             self.processor.rmpadjust(vcpu, operand, rdx, observe)
         })?;
         self.hypervisor.stats.rmpadjust.count();
+        charge(self.delays.rmpadjust);
         Ok(status)
     }
 
     pub fn invlpgb(&self, vcpu: usize, rax: u64, ecx: u32, edx: u32) -> Result<(), Fault> {
         let completed = self.processor.invlpgb(vcpu, rax, ecx, edx)?;
         self.hypervisor.stats.invlpgb.count();
+        charge(self.delays.invlpgb);
         if let Some(oracle) = self.oracle.as_ref().filter(|_| flushes_everything(rax)) {
             oracle.broadcast_flush(vcpu);
         }
@@ -205,6 +226,13 @@ impl Machine {
         completed
             .into_iter()
             .for_each(|flush| self.host.flush(flush));
+    }
+
+    /// `processor_ns` is the processor time that the whole emulator has used.
+    pub fn mark(&self, mark: u32, processor_ns: u64) {
+        if let Some(meter) = &self.meter {
+            meter.mark(mark, processor_ns, &self.hypervisor.stats);
+        }
     }
 
     /// Replaces a regular file in one step, so that a reader never sees half of it.

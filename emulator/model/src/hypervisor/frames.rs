@@ -13,6 +13,7 @@ pub struct Frames {
     processor: Arc<Processor>,
     /// Frames below this start out backed by the page with their own number.
     limit: u64,
+    small_pages: bool,
     /// Held during every change, so that the nested table and the RMP agree afterwards.
     pool: Mutex<Pool>,
 }
@@ -40,7 +41,7 @@ fn private(page: BackingPage) -> NestedEntry {
 }
 
 impl Frames {
-    pub fn new(processor: Arc<Processor>, pages: u64) -> Self {
+    pub fn new(processor: Arc<Processor>, pages: u64, small_pages: bool) -> Self {
         let limit = pages - SPARE_PAGES;
         let pool = Pool {
             spare: limit..pages,
@@ -49,6 +50,7 @@ impl Frames {
         Self {
             processor,
             limit,
+            small_pages,
             pool: Mutex::new(pool),
         }
     }
@@ -65,7 +67,8 @@ impl Frames {
         }
         while frame < end {
             let large = frame..frame + PAGES_PER_LARGE_PAGE;
-            if frame.is_multiple_of(PAGES_PER_LARGE_PAGE)
+            if !self.small_pages
+                && frame.is_multiple_of(PAGES_PER_LARGE_PAGE)
                 && large.end <= end
                 && large.clone().all(|frame| nested.get(frame).is_none())
             {
@@ -134,7 +137,7 @@ impl Frames {
             let entry = nested.get(frame);
             entry.is_some_and(|entry| !entry.private && entry.page.0 == frame)
         };
-        let possible = frames.clone().all(shared_in_place);
+        let possible = !self.small_pages && frames.clone().all(shared_in_place);
         if possible {
             rmp.assign_large(BackingPage(first), first);
             frames.for_each(|frame| nested.set(frame, private(BackingPage(frame))));

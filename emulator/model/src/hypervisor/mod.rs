@@ -77,7 +77,7 @@ impl Hypervisor {
     ) -> Self {
         Self {
             host,
-            frames: Frames::new(processor.clone(), config.memory.pages()),
+            frames: Frames::new(processor.clone(), config.memory.pages(), config.small_pages),
             processor,
             secure_processor,
             chip: config.chip,

@@ -14,9 +14,12 @@
     !defined(CONFIG_USER_ONLY)
 #define SNP_EMULATOR_BUILT
 extern bool snp_emulator_active;
+extern bool snp_meter_active;
 #define snp_emulated() snp_emulator_active
+#define snp_metered() snp_meter_active
 #else
 #define snp_emulated() false
+#define snp_metered() false
 #endif
 
 #define SNP_C_BIT (1ULL << 51)

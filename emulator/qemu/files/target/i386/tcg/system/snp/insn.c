@@ -77,6 +77,9 @@ bool snp_may_intercept(uint32_t type)
 
 void snp_check_intercept(CPUX86State *env, uint32_t type, uintptr_t retaddr)
 {
+    if (type == SVM_EXIT_CPUID && snp_meter_mark(env)) {
+        return;
+    }
     if (snp_model_raises_vc(env_cpu(env)->cpu_index, type, env->regs[R_ECX])) {
         raise_exception_err_ra(env, EXCP1D_VC, type, retaddr);
     }

@@ -38,6 +38,9 @@ SnpFault snp_fault(SnpOutcome outcome);
 void snp_load_vmsa(CPUX86State *env, const struct sev_es_save_area *vmsa);
 void snp_save_vmsa(CPUX86State *env, struct sev_es_save_area *vmsa);
 
+void snp_meter_count(CPUState *cs);
+bool snp_meter_mark(CPUX86State *env);
+
 void snp_request_exit(CPUState *cs, SnpExit exit);
 G_NORETURN void snp_exit(CPUState *cs, SnpExit exit, uintptr_t retaddr);
 

@@ -3,6 +3,7 @@ i386_system_ss.add(when: ['CONFIG_TCG', 'TARGET_X86_64', igvm], if_true: files(
   'host.c',
   'insn.c',
   'memory.c',
+  'meter.c',
   'object.c',
   'vcpu.c',
   'vmsa.c',

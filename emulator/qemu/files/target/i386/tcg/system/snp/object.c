@@ -34,9 +34,13 @@ struct SnpEmulator {
     char *secret;
     char *hostile;
     char *hostile_log;
+    char *marks;
+    char *trace;
+    SnpDelays delays;
     uint64_t seed;
     bool debug;
     bool hold;
+    bool small_pages;
     uint64_t withhold_features;
     /* Of ConfidentialGuestMemoryMapEntry.  NULL for the true map. */
     GArray *memory_map;
@@ -161,9 +165,10 @@ static void write_last_stats(Notifier *notifier, void *data)
     write_stats(NULL);
 }
 
-static void search_at_shutdown(Notifier *notifier, void *data)
+static void at_shutdown(Notifier *notifier, void *data)
 {
     snp_model_search_for_secret();
+    snp_model_finish_meter();
 }
 
 static void guest_stop(bool reset)
@@ -229,9 +234,13 @@ static void machine_done(Notifier *notifier, void *data)
         .secret = snp->secret,
         .hostile = snp->hostile,
         .hostile_log = snp->hostile_log,
+        .marks = snp->marks,
+        .trace = snp->trace,
+        .delays = snp->delays,
         .seed = snp->seed,
         .withheld_features = snp->withhold_features,
         .hold = snp->hold,
+        .small_pages = snp->small_pages,
     };
     SnpVcpu *vcpus;
 
@@ -244,9 +253,10 @@ static void machine_done(Notifier *notifier, void *data)
 
     vcpus = qemu_memalign(__alignof__(SnpVcpu), config.vcpus * sizeof(*vcpus));
     snp_vcpus = memset(vcpus, 0, config.vcpus * sizeof(*vcpus));
+    snp_meter_active = snp->marks || snp->trace;
     qemu_guest_stop_handler = guest_stop;
     qemu_add_vm_change_state_handler(state_changed, NULL);
-    snp->shutdown.notify = search_at_shutdown;
+    snp->shutdown.notify = at_shutdown;
     qemu_register_shutdown_notifier(&snp->shutdown);
 
     if (snp->stats) {
@@ -289,7 +299,7 @@ static bool configurable(Error **errp)
 #define DEFINE_STRING_SETTER(name)                                         \
     static void set_##name(Object *obj, const char *value, Error **errp)   \
     {                                                                      \
-        if (configurable(errp)) {                                     \
+        if (configurable(errp)) {                                          \
             g_free(snp->name);                                             \
             snp->name = g_strdup(value);                                   \
         }                                                                  \
@@ -301,20 +311,19 @@ DEFINE_STRING_SETTER(oracle)
 DEFINE_STRING_SETTER(secret)
 DEFINE_STRING_SETTER(hostile)
 DEFINE_STRING_SETTER(hostile_log)
+DEFINE_STRING_SETTER(marks)
+DEFINE_STRING_SETTER(trace)
 
-static void set_debug(Object *obj, bool value, Error **errp)
-{
-    if (configurable(errp)) {
-        snp->debug = value;
+#define DEFINE_BOOL_SETTER(name)                                           \
+    static void set_##name(Object *obj, bool value, Error **errp)          \
+    {                                                                      \
+        if (configurable(errp)) {                                          \
+            snp->name = value;                                             \
+        }                                                                  \
     }
-}
-
-static void set_hold(Object *obj, bool value, Error **errp)
-{
-    if (configurable(errp)) {
-        snp->hold = value;
-    }
-}
+DEFINE_BOOL_SETTER(debug)
+DEFINE_BOOL_SETTER(hold)
+DEFINE_BOOL_SETTER(small_pages)
 
 static void add_to_memory_map(uint64_t address, uint64_t size)
 {
@@ -363,11 +372,19 @@ static void snp_emulator_class_init(ObjectClass *oc, const void *data)
     object_class_property_add_str(oc, "secret", NULL, set_secret);
     object_class_property_add_str(oc, "hostile", NULL, set_hostile);
     object_class_property_add_str(oc, "hostile-log", NULL, set_hostile_log);
+    object_class_property_add_str(oc, "marks", NULL, set_marks);
+    object_class_property_add_str(oc, "trace", NULL, set_trace);
+    object_class_property_add_bool(oc, "small-pages", NULL, set_small_pages);
     object_class_property_add_bool(oc, "debug", NULL, set_debug);
     object_class_property_add_bool(oc, "hold", NULL, set_hold);
     object_class_property_add_str(oc, "memory-map", NULL, set_memory_map);
     object_class_property_add_bool(oc, "rescue", NULL, set_rescue);
     object_class_property_add_str(oc, "meddle", NULL, set_meddle);
+}
+
+static void add_number(Object *obj, const char *name, uint64_t *value)
+{
+    object_property_add_uint64_ptr(obj, name, value, OBJ_PROP_FLAG_READWRITE);
 }
 
 static void snp_emulator_init(Object *obj)
@@ -377,11 +394,12 @@ static void snp_emulator_init(Object *obj)
     if (!snp_emulator_active) {
         snp = self;
     }
-    object_property_add_uint64_ptr(obj, "withhold-features",
-                                   &self->withhold_features,
-                                   OBJ_PROP_FLAG_READWRITE);
-    object_property_add_uint64_ptr(obj, "seed", &self->seed,
-                                   OBJ_PROP_FLAG_READWRITE);
+    add_number(obj, "withhold-features", &self->withhold_features);
+    add_number(obj, "seed", &self->seed);
+    add_number(obj, "switch-ns", &self->delays.switch_ns);
+    add_number(obj, "rmpadjust-ns", &self->delays.rmpadjust_ns);
+    add_number(obj, "pvalidate-ns", &self->delays.pvalidate_ns);
+    add_number(obj, "invlpgb-ns", &self->delays.invlpgb_ns);
 }
 
 static void snp_emulator_finalize(Object *obj)

@@ -112,6 +112,7 @@ bool snp_exec_halt(CPUState *cs)
     if (vcpu->vmsa) {
         snp_save_vmsa(cpu_env(cs), vcpu->vmsa);
         vcpu->vmsa = NULL;
+        snp_meter_count(cs);
         snp_model_exit(cs->cpu_index, vcpu->exit, &vcpu->fault);
     }
     poll_apic(cs);

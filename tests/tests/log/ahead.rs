@@ -25,14 +25,33 @@ fn a_blocked_read_is_in_the_log_and_its_result_shares_its_serial() {
         lines += &vm.new_lines();
         lines.contains("veil=call")
     });
-    let entry = lines_with(&lines, &["entry_syscall=0 ", "key=\"blocked\""])[0];
+    let entry = lines_with(
+        &lines,
+        &["arch=c000003e entry_syscall=0 ", "key=\"blocked\""],
+    )[0];
     let stamp = entry.split(' ').nth(1).unwrap();
     assert_eq!(lines_with(&lines, &[stamp]), [entry]);
 
     vm.sh("echo -n abc >/tmp/fifo; while pidof dd; do sleep 0.1; done")
         .success();
     let result = ["type=SYSCALL", stamp, "exit=3 "];
-    assert_eq!(lines_with(&vm.new_lines(), &result).len(), 1);
+    let lines = vm.new_lines();
+    let results = lines_with(&lines, &result);
+    assert_eq!(results.len(), 1);
+
+    // Linux formats its own record in another way.
+    let from = |line: &str, start, end| {
+        let rest = &line[line.find(start).unwrap()..];
+        rest[..rest.find(end).unwrap()].to_owned()
+    };
+    assert_eq!(
+        from(entry, " ppid=", " key="),
+        from(results[0], " ppid=", " key=")
+    );
+    assert_eq!(
+        from(entry, " a0=", " a4="),
+        from(results[0], " a0=", " items=")
+    );
 }
 
 #[test]

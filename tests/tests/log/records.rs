@@ -188,14 +188,16 @@ fn the_log_begins_at_the_kernels_first_record() {
 #[test]
 fn what_linux_loses_is_counted() {
     let vm = Turn::take();
+    // With no auditd, there would be no backlog.
     // kauditd shares the flood's CPU, so the backlog overflows however the host runs the vCPUs.
     let script = format!(
-        "set -e; taskset -p 1 $(pidof kauditd) && renice 19 $(pidof kauditd)
+        "set -e; {START_AUDITD}; taskset -p 1 $(pidof kauditd) && renice 19 $(pidof kauditd)
         auditctl -a always,exit -F arch=b64 -S write -F gid=4242
         auditctl -b 1 --backlog_wait_time 0
         sh -c 'renice -20 $$ && exec {AUDITED} flood 1 300 /dev/null'
         auditctl -b 8192 --backlog_wait_time 6000
-        taskset -p 3 $(pidof kauditd) && renice 0 $(pidof kauditd)"
+        taskset -p 3 $(pidof kauditd) && renice 0 $(pidof kauditd)
+        {STOP_AUDITD}"
     );
     vm.sh(&script).success();
     let lines = vm.new_lines();

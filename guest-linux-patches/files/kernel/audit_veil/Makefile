@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: GPL-2.0-only
-obj-y += ahead.o config.o match.o queue.o relay.o
+obj-y += ahead.o config.o format.o match.o queue.o relay.o

@@ -11,7 +11,6 @@
 #include <linux/mm.h>
 #include <linux/sched/task_stack.h>
 #include <linux/slab.h>
-#include <linux/timekeeping.h>
 
 #include <asm/syscall.h>
 #include <asm/unistd.h>
@@ -22,31 +21,6 @@
 #define ARGV_RECORD_SIZE	7500
 #define ARGV_PIECE_SIZE		3000
 #define ARGV_NAME_SIZE		20
-
-/*
- * Unlike audit_log_start(), this heeds neither auditd's backlog nor the exclude
- * list, and does not make Linux record the call.
- */
-struct audit_buffer *veil_audit_start(struct audit_context *ctx, u16 type, const char *name)
-{
-	/* A hook can run under a file system's locks, and cannot call off the system call. */
-	struct audit_buffer *ab = audit_buffer_alloc(ctx, GFP_NOFS | __GFP_NOFAIL, type);
-	struct timespec64 time;
-	unsigned int serial;
-
-	if (veil_audit_shares_serial(ctx)) {
-		if (!ctx->serial)
-			ctx->serial = audit_serial();
-		serial = ctx->serial;
-		time = ctx->ctime;
-	} else {
-		serial = audit_serial();
-		ktime_get_coarse_real_ts64(&time);
-	}
-	audit_log_format(ab, "audit(%llu.%03lu:%u): veil=%s", (unsigned long long)time.tv_sec,
-			 time.tv_nsec / NSEC_PER_MSEC, serial, name);
-	return ab;
-}
 
 static bool is_exec(struct audit_context *ctx)
 {
@@ -96,14 +70,8 @@ static void commit(struct audit_context *ctx)
 static void write_call(struct audit_context *ctx, char *key)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_CALL, "call");
-	unsigned long args[6];
 
-	syscall_get_arguments(current, task_pt_regs(current), args);
-	/* Outside SYSCALL records, ausearch -i shows any field named syscall as read. */
-	audit_log_format(ab, " arch=%x entry_syscall=%d a0=%lx a1=%lx a2=%lx a3=%lx a4=%lx a5=%lx",
-			 ctx->arch, ctx->major, ctx->argv[0], ctx->argv[1], ctx->argv[2],
-			 ctx->argv[3], args[4], args[5]);
-	audit_log_task_info(ab);
+	veil_audit_log_call(ab, ctx);
 	audit_log_key(ab, *key ? key : NULL);
 	audit_log_end(ab);
 }

@@ -6,12 +6,20 @@
 #include "../audit.h"
 
 struct audit_buffer *audit_buffer_alloc(struct audit_context *ctx, gfp_t gfp_mask, int type);
+void audit_log_bytes(struct audit_buffer *ab, const char *text, size_t size);
 int audit_in_mask(const struct audit_krule *rule, unsigned long val);
 int audit_filter_rules(struct task_struct *tsk, struct audit_krule *rule,
 		       struct audit_context *ctx, struct audit_names *name,
 		       enum audit_state *state, bool task_creation);
 
 #ifdef CONFIG_AUDIT_VEIL
+
+extern bool veil_audit_active;
+
+static inline bool veil_audit_is_active(void)
+{
+	return veil_audit_active;
+}
 
 bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut, gfp_t gfp_mask);
 void veil_audit_lost(struct audit_context *ctx, int type);
@@ -26,6 +34,11 @@ void veil_audit_module(struct audit_context *ctx, const char *name);
 void veil_audit_exit(struct audit_context *ctx);
 
 #else
+
+static inline bool veil_audit_is_active(void)
+{
+	return false;
+}
 
 static inline bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut,
 				     gfp_t gfp_mask)

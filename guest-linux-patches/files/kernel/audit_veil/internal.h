@@ -9,7 +9,6 @@
 #include "hooks.h"
 
 /* queue.c */
-extern bool veil_audit_active;
 extern struct veil_log_policy veil_audit_policy;
 
 bool veil_audit_may_batch(void);
@@ -20,8 +19,9 @@ void veil_audit_flush(void);
 bool veil_audit_match(struct audit_context *ctx, const struct dentry *created,
 		      char key[AUDIT_MAX_KEY_LEN + 1]);
 
-/* ahead.c */
+/* format.c */
 struct audit_buffer *veil_audit_start(struct audit_context *ctx, u16 type, const char *name);
+void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx);
 
 static inline bool veil_audit_in_call(const struct audit_context *ctx)
 {

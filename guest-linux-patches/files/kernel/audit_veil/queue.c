@@ -45,6 +45,15 @@ static struct hrtimer timer;
 /* The machine is going down, and the timer may never fire again. */
 static bool closing;
 
+/* As in the Veil paper: each record is handed over by itself, as soon as it is made. */
+static bool append_each __ro_after_init;
+
+static int __init set_append_each(char *value)
+{
+	return !kstrtobool(value, &append_each);
+}
+__setup("veil.append_each=", set_append_each);
+
 static bool queue_has_news(void)
 {
 	return READ_ONCE(queue.size) || READ_ONCE(queue.lost.records);
@@ -257,7 +266,7 @@ bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut,
 	/* The hooks of a system call decide when its records go. Nobody does for the rest. */
 	if (READ_ONCE(closing))
 		veil_audit_flush();
-	else if (stands_alone(ctx, entry.kind) && !veil_audit_may_batch())
+	else if (append_each || (stands_alone(ctx, entry.kind) && !veil_audit_may_batch()))
 		veil_audit_sync(may_sleep);
 
 	return is_ahead(entry.kind);

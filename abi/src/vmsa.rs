@@ -122,6 +122,17 @@ impl Vmsa {
         }
     }
 
+    /// The services may use SSE and AVX, and so the instructions for SHA and AES.
+    pub fn with_vectors(self) -> Self {
+        /// SSE, its exceptions, and XSAVE.
+        const CR4: u64 = 0x4_0600;
+        Self {
+            cr4: self.cr4 | CR4,
+            xcr0: 7,
+            ..self
+        }
+    }
+
     /// The gate starts in long mode, on the page tables at `root`, and ready for #HV. `syscall`
     /// stays off, since it would enter ring 0 on the caller's stack.
     pub fn at_gate(root: u64, cpu: usize) -> Self {

@@ -228,18 +228,13 @@ fn add_replica(
     features: u64,
     run_now: bool,
 ) -> Result<Page, Fatal> {
-    let entry = match level {
-        Level::Monitor => layout::MONITOR.start,
-        Level::Services => layout::SERVICES.start,
-        _ => layout::LOADER.start,
+    let at = |entry| Vmsa::at_entry(entry, level, features, cpu);
+    let vmsa = match level {
+        Level::Monitor => at(layout::MONITOR.start),
+        Level::Services => at(layout::SERVICES.start).with_vectors(),
+        _ => at(layout::LOADER.start),
     };
-    add_vmsa(
-        arena,
-        cpu,
-        level,
-        &Vmsa::at_entry(entry, level, features, cpu),
-        run_now,
-    )
+    add_vmsa(arena, cpu, level, &vmsa, run_now)
 }
 
 fn add_vmsa(

@@ -76,8 +76,10 @@ impl Memory {
             rmp::validate(page).map_err(|_| Error::SIZE_MISMATCH)?;
             // The host may have moved a page that held a secret to this address.
             rmp::zero(page.range());
+            // VMPL2 has no rights to take: RMPUPDATE gives none, and a rescind revokes them first.
+            rmp::permit(page.range(), Level::Services, Access::all());
+            rmp::permit(page.range(), Level::Linux, handoff().linux_rights());
         }
-        grant(&claim);
         claim.finish(State::Linux);
         Ok(())
     }

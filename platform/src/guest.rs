@@ -46,8 +46,9 @@ impl<Guard> GuestMemory<Guard> {
     }
 
     fn place(&self, offset: usize, size: usize) -> Result<u64, Refusal> {
-        let start = self.bytes.start.saturating_add(offset as u64);
-        let fits = start.saturating_add(size as u64) <= self.bytes.end;
+        let length = self.bytes.end.saturating_sub(self.bytes.start);
+        let fits = (offset as u64).saturating_add(size as u64) <= length;
+        let start = self.bytes.start.wrapping_add(offset as u64);
         fits.then_some(start).ok_or(Refusal::WrongState)
     }
 

@@ -49,6 +49,17 @@ pub fn check_stacks(project: &Project) -> Result<()> {
     Ok(())
 }
 
+/// The host would choose the answer, and the exception would stop the VM.
+pub fn check_no_cpuid(project: &Project) -> Result<()> {
+    rust::build_firmware(project)?;
+    for name in PROGRAMS.into_iter().filter_map(|it| it.2) {
+        let elf = project.installed(format!("share/veil/firmware/{name}.elf"));
+        let code = Command::new("objdump").arg("-d").arg(elf).read()?;
+        ensure!(!code.contains("\tcpuid"), "{name}.elf can execute CPUID");
+    }
+    Ok(())
+}
+
 /// As a table for the manual, and then the crates by name.
 pub fn print(project: &Project) -> Result<()> {
     println!("| Program | Our lines | `unsafe` | Other crates | Stack, at most |");
@@ -92,7 +103,11 @@ fn crates(project: &Project, package: &str) -> Result<(BTreeSet<String>, BTreeSe
         "--prefix=none",
         "--no-dedupe",
     ]);
-    tree.args(["--features=bare-metal", "--target", rust::FIRMWARE_TARGET]);
+    tree.args([
+        "--features=bare-metal",
+        "--target",
+        rust::target_of(package),
+    ]);
     let (mut own, mut others) = (BTreeSet::new(), BTreeSet::new());
     for line in tree.args(["--package", package]).read()?.lines() {
         match line.split_once(" (") {

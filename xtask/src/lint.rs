@@ -20,6 +20,8 @@ pub enum Linter {
     TrustedLines,
     /// No trusted level can overflow its stack
     StackDepth,
+    /// No trusted level has the CPUID instruction
+    NoCpuid,
     Shellcheck,
     /// Linux's checkpatch
     Linux,
@@ -55,6 +57,7 @@ impl Linter {
             Self::Rustfmt => rust::cargo(project).args(["fmt", "--all", "--check"]).run(),
             Self::TrustedLines => trusted_lines::check(project),
             Self::StackDepth => census::check_stacks(project),
+            Self::NoCpuid => census::check_no_cpuid(project),
             Self::Shellcheck => shellcheck(project),
             Self::Linux => check_linux(project),
             Self::Qemu => check_qemu(project),
@@ -104,6 +107,7 @@ fn shellcheck(project: &Project) -> Result<()> {
 fn check_linux(project: &Project) -> Result<()> {
     let tree = WorkTree::open(project, "linux", &linux::tarball(project)?)?;
     let folders = [
+        "bench/module",
         "examples/module",
         "guest-linux-patches/files",
         "kvm-patches/files",

@@ -13,6 +13,18 @@ use crate::process::{CommandExt, cannot_start};
 use crate::project::Project;
 
 pub const FIRMWARE_TARGET: &str = "x86_64-unknown-none";
+/// Stable Rust has no bare target with vector registers, which SHA and AES need.
+const SERVICES_TARGET: &str = "x86_64-unknown-linux-gnu";
+/// They make it bare. Every processor with SEV-SNP has the features, and crates that believe in no
+/// operating system do not ask CPUID for more.
+const SERVICES_FLAGS: [&str; 6] = [
+    "-Ctarget-feature=+aes,+sha,+pclmulqdq,+avx2,+bmi1,+bmi2",
+    "--cfg=target_os=\"none\"",
+    "--allow=explicit_builtin_cfgs_in_flags",
+    "-Cno-redzone",
+    "-Clinker=rust-lld",
+    "-Clinker-flavor=ld.lld",
+];
 pub const GUEST_TARGET: &str = "x86_64-unknown-linux-musl";
 
 /// Each firmware program's package, binary, and folder in the install tree.
@@ -41,7 +53,10 @@ pub fn cargo(project: &Project) -> Command {
 
 /// Runs a Cargo subcommand on what goes into the measured image, with no path of this machine.
 pub fn measured_cargo(project: &Project, subcommand: &str, target: &str) -> Result<Command> {
-    let flags = path_remappings()?;
+    let mut flags = path_remappings()?;
+    if target == SERVICES_TARGET {
+        flags.extend(SERVICES_FLAGS.map(String::from));
+    }
     let mut cargo = cargo(project);
     // Either would replace the flags in .cargo/config.toml.
     cargo.env_remove("RUSTFLAGS");
@@ -78,31 +93,56 @@ pub fn sysroot() -> Result<PathBuf> {
     Ok(path.trim_end().into())
 }
 
-/// A Cargo subcommand on all the firmware, in two runs. In one, the services' use of a heap would
+/// The example's service host shows that the bare target, with portable cryptography, serves too.
+pub fn target_of(package: &str) -> &'static str {
+    match package {
+        "veil-service-host" | "veil-bench-service" => SERVICES_TARGET,
+        _ => FIRMWARE_TARGET,
+    }
+}
+
+/// A Cargo subcommand on all the firmware, in several runs. In one, the services' use of a heap would
 /// spread through their dependencies' features to the monitor and the loader, which have none.
-pub fn firmware_cargo(project: &Project, subcommand: &str) -> Result<[Command; 2]> {
+pub fn firmware_cargo(project: &Project, subcommand: &str) -> Result<[Command; 3]> {
     let cargo_on = |programs: &[(&str, &str, &str)]| -> Result<Command> {
-        let mut cargo = measured_cargo(project, subcommand, FIRMWARE_TARGET)?;
+        let mut cargo = measured_cargo(project, subcommand, target_of(programs[0].0))?;
         cargo.arg("--features=bare-metal");
         for (package, _, _) in programs {
             cargo.args(["--package", package]);
         }
         Ok(cargo)
     };
-    let (without_heap, with_heap) = FIRMWARE.split_at(3);
-    Ok([cargo_on(without_heap)?, cargo_on(with_heap)?])
+    let [monitor, loader, gate, services, example] = FIRMWARE;
+    Ok([
+        cargo_on(&[monitor, loader, gate])?,
+        cargo_on(&[services])?,
+        cargo_on(&[example])?,
+    ])
 }
 
 pub fn build_firmware(project: &Project) -> Result<()> {
     for mut cargo in firmware_cargo(project, "build")? {
         compile("the firmware", &mut cargo)?;
     }
-    let built = project.target(FIRMWARE_TARGET).join("firmware");
-    for (_, binary, folder) in FIRMWARE {
+    for (package, binary, folder) in FIRMWARE {
+        let built = project.target(target_of(package)).join("firmware");
         let place = project.installed(format!("share/veil/{folder}/{binary}.elf"));
         files::write(&place, files::read(&built.join(binary))?)?;
     }
     Ok(())
+}
+
+/// Builds a service host that is not installed, and returns its path.
+pub fn build_services(project: &Project, package: &str, binary: &str) -> Result<PathBuf> {
+    let mut cargo = measured_cargo(project, "build", target_of(package))?;
+    compile(
+        binary,
+        cargo.args(["--features=bare-metal", "--package", package]),
+    )?;
+    Ok(project
+        .target(target_of(package))
+        .join("firmware")
+        .join(binary))
 }
 
 /// Which packages are built together decides their dependencies' features.

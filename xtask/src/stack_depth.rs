@@ -39,7 +39,14 @@ const LAYERS: &[&[&str]] = &[
     FORMATTING,
     FORMATTING,
     FORMATTING,
-    &["memcpy", "memmove", "memset", "memcmp", "guarded_copy"],
+    &[
+        "memcpy",
+        "memmove",
+        "memset",
+        "memcmp",
+        "bcmp",
+        "guarded_copy",
+    ],
 ];
 
 /// From within these, no call leads to an earlier layer than that.

@@ -83,7 +83,8 @@ pub const ENC_LEND: u32 = 11;
 /// memory from `argument` on. It needs no memory.
 pub const ENC_RECALL: u32 = 12;
 /// Ends the enclave and its loans, and gives its frames back, zeroed. It is busy until all threads
-/// have left. The handle comes back last.
+/// have left. The handle comes back last. With an `argument` of 1, the frames come in the order of
+/// their addresses: that takes a search of all memory, and keeps large pages whole.
 pub const ENC_DESTROY: u32 = 13;
 /// Takes a message from a vault's client, and gives the answer: see [`client`](super::client).
 /// `STATUS_FULL` asks for frames, and `STATUS_BUSY` says that there is no answer yet.

@@ -1,7 +1,9 @@
 //! Has Linux make a system call, through the table's copies and checks.
 
-use ::veil_calls::{Blocking, Call, Manner, Window};
-use linux_raw_sys::general::{__NR_close, __NR_close_range, __NR_execve, __NR_execveat};
+use ::veil_calls::{Blocking, Call, Manner, Memory, Window};
+use linux_raw_sys::general::{
+    __NR_close, __NR_close_range, __NR_execve, __NR_execveat, __NR_open, __NR_openat,
+};
 use veil_window::{DATA_SIZE, INTERRUPTIBLE, SUITS_WORKER};
 
 use crate::descriptors::Table;
@@ -13,6 +15,7 @@ use crate::{end, user};
 struct Passage {
     data: Data,
     may_be_interrupted: bool,
+    names_own_thread: bool,
     /// What the last `EINTR` stood for.
     interruption: Errno,
 }
@@ -49,6 +52,8 @@ impl Window for Passage {
             __NR_close_range => (false, false),
             // The new program must not inherit the mask of a thread that holds a signal.
             __NR_execve | __NR_execveat => (true, false),
+            // Only a FIFO's open waits, and the worker can be left to that as to a read of one.
+            __NR_open | __NR_openat => (manner.blocking != Blocking::Never, !self.names_own_thread),
             _ if manner.thread_bound => (true, false),
             _ => (
                 manner.blocking != Blocking::Never,
@@ -69,10 +74,25 @@ impl Window for Passage {
     }
 }
 
+/// The worker would open its own part of /proc.
+fn names_own_thread(call: &Call) -> bool {
+    const NAME: &[u8] = b"thread-self";
+    let path = match call.number as u32 {
+        __NR_open => call.args[0],
+        __NR_openat => call.args[1],
+        _ => return false,
+    };
+    let mut start = [0; 32];
+    let size = user::Program.read(path, &mut start);
+    let mut parts = start[..size].split(|byte| matches!(byte, b'/' | 0));
+    parts.any(|part| part == NAME)
+}
+
 fn make(call: &Call, may_be_interrupted: bool) -> Result {
     let mut passage = Passage {
         data: Data::own(),
         may_be_interrupted,
+        names_own_thread: names_own_thread(call),
         interruption: EINTR,
     };
     let result = ::veil_calls::forward(call, &user::Program, &mut passage, &Table(call));

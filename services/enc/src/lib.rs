@@ -94,10 +94,6 @@ impl Batch {
         self.frames[self.count] = frame;
         self.count += 1;
     }
-
-    fn is_full(&self) -> bool {
-        self.count == ENC_MAX_FRAMES
-    }
 }
 
 impl core::ops::Deref for Batch {
@@ -178,7 +174,10 @@ impl Service for Enc {
                     .and(reply.push(&done));
             }
             ENC_CREATE => return self.create(request.argument, list).and(reply.push(&done)),
-            ENC_DESTROY => return self.destroy(self.claim(request.enclave)?, reply),
+            ENC_DESTROY => {
+                let enclave = self.claim(request.enclave)?;
+                return self.destroy(enclave, request.argument == 1, reply);
+            }
             _ => (),
         }
         let enclave = &mut self.claim(request.enclave)?;

@@ -1,9 +1,11 @@
 //! The end of an enclave: once no vCPU is inside, all its frames are wiped and go back to Linux.
 
+use core::sync::atomic::AtomicU16;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use veil_abi::enc::service::{ENC_MAX_FRAMES, EncReply};
 use veil_abi::enc::{ADDRESS_END, END_UNSPECIFIED};
+use veil_abi::layout::LARGE_PAGE_SIZE;
 use veil_service::{Error, Reply};
 use veil_space::{
     Entry, Frame, Kind, Memory, Openness, PAGE_SIZE, Phase, Slot, Space, Thread,
@@ -15,9 +17,12 @@ use crate::{Batch, Enc, Frames};
 
 const UNSHARING: u64 = 1;
 const TAKING_APART: u64 = 2;
-const SWEEPING: u64 = 3;
+const CONDEMNING: u64 = 3;
+const SWEEPING: u64 = 4;
 /// How many entries of the table of uses one step of a sweep looks at.
 const SWEEP: usize = 1 << 16;
+
+const _: () = assert!(ENC_MAX_FRAMES as u64 * PAGE_SIZE >= LARGE_PAGE_SIZE);
 
 /// The slot at `address`; or, if that is empty, the next one in its table that is not, or the last.
 /// Gives an address within it too, which is below `ADDRESS_END` if the slot is not empty.
@@ -126,7 +131,12 @@ impl Remains<'_> {
 }
 
 impl Enc {
-    pub(crate) fn destroy(&self, mut enclave: Claimed, reply: &mut Reply<'_>) -> Result<(), Error> {
+    pub(crate) fn destroy(
+        &self,
+        mut enclave: Claimed,
+        in_order: bool,
+        reply: &mut Reply<'_>,
+    ) -> Result<(), Error> {
         enclave.set_phase(Phase::Ended(END_UNSPECIFIED));
         enclave.require_empty()?;
         let mut remains = Remains {
@@ -144,18 +154,21 @@ impl Enc {
                 books.teardown = if remains.is_full() {
                     UNSHARING
                 } else {
-                    TAKING_APART
+                    CONDEMNING
                 };
                 self.condemn(&mut enclave, &mut remains.own, false)
+            }
+            // The first step chooses the way.
+            stage if stage == CONDEMNING || (stage == 0 && in_order) => {
+                let space = enclave.remains()?;
+                enclave.books.teardown = CONDEMNING;
+                let is_last = remains.gather(&space);
+                self.condemn(&mut enclave, &mut remains.own, is_last)
             }
             _ => {
                 let space = enclave.remains()?;
                 enclave.books.teardown = TAKING_APART;
-                let is_done = remains.gather(&space);
-                match enclave.openness() {
-                    Openness::Sealed => self.condemn(&mut enclave, &mut remains.own, is_done),
-                    _ => is_done,
-                }
+                remains.gather(&space)
             }
         };
         self.end_loans(&remains.lent);
@@ -197,19 +210,27 @@ impl Enc {
         let _alone = self.loans.lock();
         let uses = self.gate.uses();
         let start = enclave.books.cursor as usize;
-        for (index, entry) in uses.iter().enumerate().skip(start).take(SWEEP) {
-            if frames.is_full() {
-                return false;
-            }
+        let end = uses.len().min(start + SWEEP);
+        let is_condemned = |entry: &AtomicU16| entry.load(SeqCst) == USE_CONDEMNED;
+        let mut next = start;
+        while let Some(skipped) = uses[next..end].iter().position(is_condemned) {
+            let index = next + skipped;
             let frame = index as u64 * PAGE_SIZE;
-            if entry.load(SeqCst) == USE_CONDEMNED
-                && self.gate.frame(frame)[0].load(SeqCst) == enclave.handle
-            {
-                entry.store(0, SeqCst);
+            if self.gate.frame(frame)[0].load(SeqCst) == enclave.handle {
+                // Each step gives what lies in one large page.
+                if frames
+                    .first()
+                    .is_some_and(|first| first ^ frame >= LARGE_PAGE_SIZE)
+                {
+                    enclave.books.cursor = index as u64;
+                    return false;
+                }
+                uses[index].store(0, SeqCst);
                 frames.push(frame);
             }
-            enclave.books.cursor += 1;
+            next = index + 1;
         }
-        enclave.books.cursor == uses.len() as u64
+        enclave.books.cursor = end as u64;
+        end == uses.len()
     }
 }

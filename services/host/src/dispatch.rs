@@ -12,6 +12,7 @@ use crate::slot::Caller;
 
 impl ServiceHost {
     /// Gives the size of the reply.
+    #[inline(always)]
     pub(crate) fn linux_call(
         &self,
         header: &BlockHeader,
@@ -33,6 +34,7 @@ impl ServiceHost {
     }
 
     /// Answers a frame of the owner's channel, and gives the size of the answer.
+    #[inline(never)]
     pub(crate) fn answer_frame(&self, frame: &mut [u8], answer: &mut [u8]) -> usize {
         self.channel.handle(
             frame,
@@ -44,6 +46,7 @@ impl ServiceHost {
         )
     }
 
+    #[inline(always)]
     fn call(
         &self,
         from: Caller,
@@ -68,6 +71,7 @@ impl ServiceHost {
         }
     }
 
+    #[cold]
     fn status(&self, reply: &mut Reply<'_>) -> Result<(), Error> {
         let mut result = Ok(());
         let mut line = |name: &str, key: &str, value: &dyn Display| {
@@ -95,6 +99,7 @@ impl ServiceHost {
     }
 
     /// Announces the first refusals and then ever fewer, so that Linux cannot flood the log.
+    #[cold]
     pub(crate) fn note_refusal(&self, cpu: usize, header: &BlockHeader, error: Error) {
         const ALWAYS_ANNOUNCED: u64 = 32;
         if matches!(error, Error::BUSY | Error::FULL) {

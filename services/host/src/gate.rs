@@ -138,12 +138,13 @@ impl GateKeeper {
 
     fn change(
         &self,
-        frame: u64,
+        run: &[u64],
         from: State,
         to: State,
         change: impl FnOnce(Range<u64>),
     ) -> Result<(), Error> {
-        let range = Page::new(frame, Size::Small).ok_or(Error::DENIED)?.range();
+        let last = Page::new(run[run.len() - 1], Size::Small).ok_or(Error::DENIED)?;
+        let range = run[0]..last.range().end;
         let claim = self
             .frames
             .table()
@@ -157,9 +158,9 @@ impl GateKeeper {
     /// Closes frames to VMPL2, and only after a flush prepares each and makes it Linux's own.
     fn release(&self, frames: &[u64], from: State, prepare: impl Fn(Range<u64>)) {
         let each = |to, change: &dyn Fn(Range<u64>)| {
-            for &frame in frames {
+            for run in runs(frames) {
                 // Others claim a frame only from the state that it is in.
-                self.change(frame, from, to, change)
+                self.change(run, from, to, change)
                     .expect("the service returns what it has");
             }
         };
@@ -177,11 +178,16 @@ impl GateKeeper {
 
     /// The lock on execution passes over these frames, so they lose that right here.
     fn share_with_linux(&self, frame: u64, state: State) -> Result<(), Error> {
-        self.change(frame, State::Linux, state, |range| {
+        self.change(&[frame], State::Linux, state, |range| {
             permit(range.clone(), Level::Linux, OF_ENCLAVES);
             permit(range, Level::Enclaves, Access::DATA);
         })
     }
+}
+
+/// Joins neighbours, so that a whole large page takes one RMPADJUST in place of 512.
+fn runs(frames: &[u64]) -> impl Iterator<Item = &[u64]> {
+    frames.chunk_by(|low, &high| low.checked_add(PAGE_SIZE) == Some(high))
 }
 
 /// Sets the stack for traps from ring 3, and denies all ports.
@@ -199,8 +205,9 @@ fn permit(frames: Range<u64>, level: Level, access: Access) {
 
 impl Gate for GateKeeper {
     fn take(&self, frames: &[u64]) -> Result<(), Error> {
-        for (taken, &frame) in frames.iter().enumerate() {
-            let result = self.change(frame, State::Linux, State::Enclave, |range| {
+        let mut taken = 0;
+        for run in runs(frames) {
+            let result = self.change(run, State::Linux, State::Enclave, |range| {
                 permit(range.clone(), Level::Linux, Access::empty());
                 permit(range, Level::Enclaves, OF_ENCLAVES);
             });
@@ -208,6 +215,7 @@ impl Gate for GateKeeper {
                 self.give_back(&frames[..taken], false);
                 return Err(error);
             }
+            taken += run.len();
         }
         rmp::flush_all();
         Ok(())
@@ -216,7 +224,7 @@ impl Gate for GateKeeper {
     fn give_back(&self, frames: &[u64], wipe: bool) {
         self.release(frames, State::Enclave, |range| {
             if wipe {
-                // SAFETY: the frame is claimed, and holds only atomics that nobody uses any more.
+                // SAFETY: the frames are claimed, and hold only atomics that nobody uses any more.
                 unsafe { rmp::zero(range) };
             }
         });

@@ -69,10 +69,13 @@ impl Keeper {
 
     /// Frames in other states are not executable, and get their rights anew when they next change.
     fn lock(&self, page: Page) -> Result<(), Error> {
-        match self.frames.table().claim(page.range(), State::Linux) {
+        let table = self.frames.table();
+        match table.claim(page.range(), State::Linux) {
             // SAFETY: the frames are claimed, and are Linux's.
             Ok(_claim) => unsafe { permit_linux(page.range(), handoff().linux_rights()) },
             Err(Refusal::Busy) => return Err(Error::BUSY),
+            // No frame leaves that state, and most addresses below 4 GiB may be in it.
+            Err(_) if table.all_in(&page.range(), &[State::Unavailable]) => (),
             Err(Refusal::WrongState) if page.size() == Size::Large => {
                 return page.small_pages().try_for_each(|small| self.lock(small));
             }

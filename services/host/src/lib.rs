@@ -10,6 +10,8 @@ mod gate;
 mod heap;
 mod keeper;
 mod mailbox;
+#[cfg(all(target_os = "none", target_feature = "sse2"))]
+mod memory_functions;
 mod poller;
 mod rescue;
 mod slot;

@@ -1,4 +1,6 @@
 //! Taking a call out of the block that a vCPU of Linux has lent, and putting the answer back.
+//!
+//! Each audited system call comes this way, so the path to a service is inlined whole.
 
 use core::mem::offset_of;
 use core::sync::atomic::Ordering;
@@ -16,6 +18,8 @@ use veil_service::{Error, Reason};
 use crate::ServiceHost;
 
 const STATE: usize = offset_of!(BlockHeader, state);
+const SIZE_AND_STATUS: usize = offset_of!(BlockHeader, reply_size);
+const _: () = assert!(offset_of!(BlockHeader, status) == SIZE_AND_STATUS + 4);
 const POLLER: usize = offset_of!(BlockHeader, poller);
 
 #[derive(Default)]
@@ -45,11 +49,11 @@ impl Mailbox {
         self.reply
     }
 
+    #[inline(always)]
     fn send_reply(&mut self) -> Result<(), Refusal> {
         if let (Some(block), Some((size, status))) = (&self.block, self.unsent) {
             block.write(PAYLOAD_OFFSET, &self.reply[..size])?;
-            block.write(offset_of!(BlockHeader, reply_size), &(size as u32))?;
-            block.write(offset_of!(BlockHeader, status), &status)?;
+            block.write(SIZE_AND_STATUS, &[size as u32, status])?;
             block.write(STATE, &STATE_DONE)?;
             self.unsent = None;
         }
@@ -66,6 +70,7 @@ impl Mailbox {
 
 impl ServiceHost {
     /// The host can run this level at any time, so there may be no call. Says if there was one.
+    #[inline(always)]
     pub(crate) fn answer_any_call(&self, mailbox: &mut Mailbox, cpu: usize) -> bool {
         if mailbox.block.is_none() {
             let end = handoff().block_ends[cpu].load(Ordering::Acquire);
@@ -76,6 +81,7 @@ impl ServiceHost {
         !self.facilities.is_halted() && self.try_to_answer(mailbox, cpu).unwrap_or(false)
     }
 
+    #[inline(always)]
     fn try_to_answer(&self, mailbox: &mut Mailbox, cpu: usize) -> Result<bool, Refusal> {
         mailbox.send_reply()?;
         let block = mailbox.block.as_ref().ok_or(Refusal::WrongState)?;
@@ -86,7 +92,9 @@ impl ServiceHost {
         let result = match check(&header) {
             Ok(size) => {
                 let request = &mut mailbox.request[..size];
-                block.read_into(PAYLOAD_OFFSET, request)?;
+                if size != 0 {
+                    block.read_into(PAYLOAD_OFFSET, request)?;
+                }
                 self.linux_call(&header, request, mailbox.reply)
             }
             Err(error) => Err(error),

@@ -93,6 +93,7 @@ as_on_linux! {
     the_processor_and_the_first_stack_are_described
     clocks_follow_linux_and_never_go_back
     calls_lose_privileges_with_their_thread
+    a_thread_opens_its_own_status
 }
 
 #[test]

@@ -217,3 +217,17 @@ CASE(calls_lose_privileges_with_their_thread)
 		CHECK(access("/proc/kmsg", R_OK) == (i < 1000 ? 0 : -1));
 	}
 }
+
+/* Each burst starts the worker, which must not take the thread's place in /proc. */
+CASE(a_thread_opens_its_own_status)
+{
+	for (int round = 0; round < 10; round++) {
+		FILE *status;
+		int id;
+
+		for (int i = 0; i < 300; i++)
+			getppid();
+		CHECK((status = fopen("/proc/thread-self/stat", "r")) && fscanf(status, "%d", &id) == 1);
+		CHECK(id == syscall(SYS_gettid) && !fclose(status));
+	}
+}

@@ -82,11 +82,15 @@ CASE(sa_restart_decides_on_eintr)
 	on_signal(SIGALRM, note, 0);
 	tick_every(20000);
 	FAILS(read(ends[0], &byte, 1), EINTR);
+	mknod("/tmp/lonely", S_IFIFO | 0600, 0);
 	/* The burst starts the polling worker, which is then the one that blocks. */
 	for (int round = 0; round < 5; round++) {
 		for (int i = 0; i < 500; i++)
 			getppid();
 		FAILS(read(ends[0], &byte, 1), EINTR);
+		for (int i = 0; i < 500; i++)
+			getppid();
+		FAILS(open("/tmp/lonely", O_RDONLY), EINTR);
 	}
 	tick_every(0);
 	caught = 0;

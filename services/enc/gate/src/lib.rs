@@ -76,10 +76,7 @@ impl<P: Processor> Visit<P> {
         }
         thread.signal().fetch_or(signal, Relaxed);
         if thread.is_waiting(Waiting::Argument) {
-            thread.set_registers(Registers {
-                rax: argument,
-                ..thread.registers()
-            });
+            thread.set_result(argument);
         }
         thread.set_waiting(Waiting::Nothing);
         Ok(this)
@@ -96,10 +93,10 @@ impl<P: Processor> Visit<P> {
         if is_sealed && exit.0 != EXIT_INTERRUPTED {
             self.enclave.set_phase(Phase::Ended(END_UNSPECIFIED));
         }
-        let exit = match self.enclave.phase() {
-            Phase::Ended(_) if is_sealed => Exit(EXIT_ENDED, [END_UNSPECIFIED, 0, 0]),
-            Phase::Ended(reason) => Exit(EXIT_ENDED, [reason, 0, 0]),
-            _ => exit,
+        let exit = match self.enclave.ending() {
+            Some(_) if is_sealed => Exit(EXIT_ENDED, [END_UNSPECIFIED, 0, 0]),
+            Some(reason) => Exit(EXIT_ENDED, [reason, 0, 0]),
+            None => exit,
         };
         self.enclave.inside().fetch_sub(1, SeqCst);
         self.thread.release(self.enclave.memory);
@@ -121,19 +118,24 @@ impl<P: Processor> Visit<P> {
     }
 
     /// The last step before ring 3: turns the thread to the entry point if an upcall is due.
+    #[inline(always)]
     pub fn deliver(self, registers: &mut Registers) -> Result<(), Exit> {
-        if let Phase::Ended(reason) = self.enclave.phase() {
+        if let Some(reason) = self.enclave.ending() {
             return self.kill(reason);
         }
         let [bottom, top] = self.thread.stack();
         let is_nested = bottom < registers.rsp && registers.rsp <= top;
-        let pending = self.thread.upcall();
-        let [vector, error_code, address] = match pending {
-            Some(upcall) => upcall,
-            None if is_nested || self.thread.signal().load(Relaxed) == 0 => return Ok(()),
-            None => [VECTOR_SIGNAL, 0, 0],
-        };
+        if self.thread.upcall().is_none() && (self.thread.signal().load(Relaxed) == 0 || is_nested)
+        {
+            return Ok(());
+        }
+        self.turn_to_upcall(registers, is_nested)
+    }
 
+    #[inline(never)]
+    fn turn_to_upcall(self, registers: &mut Registers, is_nested: bool) -> Result<(), Exit> {
+        let ([bottom, top], pending) = (self.thread.stack(), self.thread.upcall());
+        let [vector, error_code, address] = pending.unwrap_or([VECTOR_SIGNAL, 0, 0]);
         // Aligned to its own size, the record lies within one page.
         let size = size_of::<Upcall>() as u64;
         let above = if is_nested {

@@ -93,6 +93,16 @@ fn load_root(root: u64) {
     unsafe { asm!("mov cr3, {}", in(reg) root) };
 }
 
+/// # Safety
+/// Both places have the size of [`Registers`], and the first may be written.
+unsafe fn copy_registers(to: *mut u64, from: *const u64) {
+    const WORDS: usize = size_of::<Registers>() / 8;
+    // SAFETY: passed on from the caller.
+    unsafe {
+        asm!("rep movsq", inout("rdi") to => _, inout("rsi") from => _, inout("rcx") WORDS => _, options(nostack, preserves_flags));
+    }
+}
+
 /// A request by the GHCB's MSR protocol. The host may resume the gate whenever it likes.
 fn ask_host(request: u64) {
     const GHCB_MSR: u32 = 0xc001_0130;
@@ -122,6 +132,7 @@ impl Cpu {
         self.frame(slots).as_chunks().0.get(number as usize)
     }
 
+    #[inline(always)]
     fn answer(&self, Exit(exit, [first, second, third]): Exit) {
         let Some([state, _, _, _, results @ ..]) = self.slot() else {
             return;
@@ -132,9 +143,14 @@ impl Cpu {
         state.store(STATE_DONE.into(), Release);
     }
 
-    /// Goes back to Linux, and stays there until it names a thread that may run.
-    fn await_thread(&self) -> Visit<&Self> {
+    fn run_linux(&self) {
         const RUN_VMPL: u64 = 0x016;
+        self.interrupted.store(0, Relaxed);
+        ask_host(RUN_VMPL | (Level::Linux as u64) << 32);
+    }
+
+    /// Stays with Linux until it names a thread that may run.
+    fn await_thread(&self) -> Visit<&Self> {
         loop {
             if let Some([state, thread, signal, argument, _, enclave, ..]) = self.slot()
                 && state.load(Acquire) == STATE_PENDING.into()
@@ -145,8 +161,7 @@ impl Cpu {
                     Err(exit) => self.answer(exit),
                 }
             }
-            self.interrupted.store(0, Relaxed);
-            ask_host(RUN_VMPL | (Level::Linux as u64) << 32);
+            self.run_linux();
         }
     }
 
@@ -155,7 +170,13 @@ impl Cpu {
         self.thread.store(thread.handle, Relaxed);
         self.own_root.store(current_root(), Relaxed);
         load_root(enclave.root().load(Relaxed));
-        *registers = thread.registers();
+        // SAFETY: any words are valid registers.
+        unsafe {
+            copy_registers(
+                (&raw mut *registers).cast(),
+                thread.register_words().as_ptr().cast(),
+            )
+        };
         let [fs, gs, keys] = thread.bases_and_keys();
         // SAFETY: the gate itself uses none of these registers. The values are what `leave` saved,
         // or a new thread's, so none of them faults.
@@ -169,6 +190,7 @@ impl Cpu {
         }
     }
 
+    #[inline(always)]
     fn leave(&self, visit: Visit<&Self>, registers: &Registers, exit: Exit) {
         let (fs, gs, keys);
         // SAFETY: it writes only the claimed thread's area, which is aligned and large enough.
@@ -180,10 +202,17 @@ impl Cpu {
             );
         }
         visit.thread.set_bases_and_keys([fs, gs, keys]);
-        visit.thread.set_registers(*registers);
+        // SAFETY: it writes only the claimed thread's atomics.
+        unsafe {
+            copy_registers(
+                visit.thread.register_words().as_ptr() as *mut u64,
+                (&raw const *registers).cast(),
+            )
+        };
         load_root(self.own_root.load(Relaxed));
         self.thread.store(0, Relaxed);
         self.answer(visit.end(exit));
+        self.run_linux();
     }
 }
 

@@ -40,6 +40,7 @@ impl<P: Processor> Visit<P> {
         Ok(())
     }
 
+    #[inline(never)]
     fn new_thread(self, stack: [u64; 2]) -> Result<u64, Exit> {
         let space = self.lock()?;
         // Linux can find out which frames are threads, so a vault could signal with them.
@@ -80,6 +81,7 @@ impl<P: Processor> Visit<P> {
     }
 
     /// Takes one step in mapping or protecting, and moves the registers on past it.
+    #[inline(never)]
     fn change(self, registers: &mut Registers) -> Result<(), Exit> {
         let space = self.lock()?;
         let replacement = match registers.rax {

@@ -80,12 +80,17 @@ impl<M: Memory> Enclave<M> {
     }
 
     pub fn phase(self) -> Phase {
-        match (self.record[7].load(SeqCst), self.record[8].load(SeqCst)) {
-            (0, 0) => Phase::New,
-            (0, 1) => Phase::Running,
-            (0, _) => Phase::Frozen,
-            (reason, _) => Phase::Ended(reason),
+        match (self.ending(), self.record[8].load(SeqCst)) {
+            (None, 0) => Phase::New,
+            (None, 1) => Phase::Running,
+            (None, _) => Phase::Frozen,
+            (Some(reason), _) => Phase::Ended(reason),
         }
+    }
+
+    /// The reason, if the phase is [`Phase::Ended`].
+    pub fn ending(self) -> Option<u64> {
+        Some(self.record[7].load(SeqCst)).filter(|&reason| reason != 0)
     }
 
     /// An end is final, and keeps its first reason.

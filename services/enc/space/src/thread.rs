@@ -1,5 +1,6 @@
 //! The record of a thread: all that it had in registers when it last left.
 
+use core::mem::offset_of;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use veil_abi::enc::inside::{USER_CODE_SELECTOR, USER_DATA_SELECTOR, VECTOR_START};
@@ -161,6 +162,15 @@ impl Thread {
     pub fn set_registers(self, registers: Registers) {
         let words: [u64; REGISTER_COUNT] = transmute!(registers);
         store(&self.record[REGISTERS..], &words);
+    }
+
+    pub fn set_result(self, rax: u64) {
+        self.register_words()[offset_of!(Registers, rax) / 8].store(rax, Relaxed);
+    }
+
+    /// Laid out as [`Registers`].
+    pub fn register_words(self) -> &'static [AtomicU64] {
+        &self.record[REGISTERS..][..REGISTER_COUNT]
     }
 
     /// The area for XSAVE.

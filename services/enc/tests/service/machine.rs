@@ -552,9 +552,17 @@ impl Machine {
 
     /// Gives the frames of each step, which must be wiped.
     pub fn destroy(&mut self, enclave: u64) -> Vec<Vec<u64>> {
+        self.destroy_asking(enclave, |_| false)
+    }
+
+    /// `in_order` says what each step asks for, by its number.
+    pub fn destroy_asking(&mut self, enclave: u64, in_order: fn(usize) -> bool) -> Vec<Vec<u64>> {
         let mut steps = Vec::new();
         loop {
-            let (reply, list) = self.call(ENC_DESTROY, [enclave, 0, 0, 0], &()).unwrap();
+            let argument = in_order(steps.len()).into();
+            let (reply, list) = self
+                .call(ENC_DESTROY, [enclave, 0, 0, argument], &())
+                .unwrap();
             let frames =
                 Vec::from_iter(list.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)));
             assert!(

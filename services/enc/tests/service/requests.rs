@@ -212,6 +212,31 @@ fn a_teardown_waits_for_a_claimed_thread_and_leaves_nothing_to_take_meanwhile() 
 }
 
 #[test]
+fn frames_come_back_by_large_pages_if_the_first_step_asks_for_that() {
+    let by_large_pages = |in_order| {
+        let mut machine = Machine::new();
+        let task = machine.launch(0, b"");
+        (0..2).for_each(|_| machine.donate(task.enclave, ENC_MAX_FRAMES));
+        let mut steps = machine.destroy_asking(task.enclave, in_order);
+        machine.assert_all_is_back();
+        // The top table and the record come last of all.
+        let last = steps.last_mut().unwrap();
+        last.truncate(last.len() - 2);
+        steps.retain(|step| !step.is_empty());
+        let large_page = |frame: &u64| frame / (512 * PAGE);
+        let ends = steps
+            .iter()
+            .map(|it| [&it[0], &it[it.len() - 1]].map(large_page));
+        let ends = Vec::from_iter(ends);
+        steps.concat().is_sorted()
+            && ends.iter().all(|[first, last]| first == last)
+            && ends.is_sorted_by(|a, b| a < b)
+    };
+    assert!(by_large_pages(|step| step == 0));
+    assert!(!by_large_pages(|step| step != 0));
+}
+
+#[test]
 fn the_owner_is_shown_only_what_has_been_measured() {
     let mut machine = Machine::new();
     let [unfinished, abandoned] = [(); 2].map(|()| machine.build(0, b""));

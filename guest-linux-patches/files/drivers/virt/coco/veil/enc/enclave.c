@@ -3,16 +3,20 @@
 
 #define pr_fmt(fmt) "veil: " fmt
 
+#include <linux/memblock.h>
 #include <linux/memcontrol.h>
 #include <linux/minmax.h>
 #include <linux/sched/mm.h>
 #include <linux/sched/signal.h>
+#include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
 #include "internal.h"
 
 #define FIRST_FRAMES	2
+/* The service searches so many entries of its table in the time that one small page costs it. */
+#define ENTRIES_PER_FRAME	1024
 
 static_assert(VEIL_ENC_MAX_FRAMES * sizeof(u64) <= PAGE_SIZE);
 
@@ -221,6 +225,7 @@ static void destroy(struct veil_enclave *enc)
 
 		/* Reclaim would only wait for the lock. */
 		WRITE_ONCE(enc->spent, ULONG_MAX);
+		call.request.argument = enc->frames * ENTRIES_PER_FRAME > max(max_pfn, PFN_DOWN(SZ_4G));
 		do {
 			error = veil_enc_insist(enc, &call);
 			veil_enc_take_back(enc, &call);

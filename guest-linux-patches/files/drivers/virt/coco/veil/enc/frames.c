@@ -19,6 +19,10 @@
 /* A donation adds a quarter to what the enclave has, within these bounds. */
 #define LEAST_DONATION	32
 #define MOST_DONATION	VEIL_ENC_MAX_FRAMES
+/* From this size on it gets large pages, since RMPADJUST takes as long for one as for a frame. */
+#define GETS_LARGE_PAGES	256
+
+static_assert(MOST_DONATION == 1 << PMD_ORDER);
 
 /**
  * veil_enc_alloc_frames() - Allocate frames at the calling task's expense
@@ -112,6 +116,25 @@ long veil_enc_take_back(struct veil_enclave *enc, struct veil_enc_call *call)
 	return count;
 }
 
+/* Only if one is free: no reclaim is worth it. */
+static bool alloc_large_page(struct veil_enclave *enc, struct list_head *frames)
+{
+	gfp_t gfp = (GFP_KERNEL_ACCOUNT | __GFP_NOWARN | __GFP_NOMEMALLOC) & ~__GFP_RECLAIM;
+	struct page *page;
+
+	if (READ_ONCE(enc->frames) < GETS_LARGE_PAGES || veil_enc_allowance(enc) < MOST_DONATION)
+		return false;
+
+	page = alloc_pages(gfp, PMD_ORDER);
+	if (!page)
+		return false;
+
+	split_page(page, PMD_ORDER);
+	for (int i = 0; i < MOST_DONATION; i++)
+		list_add_tail(&page[i].lru, frames);
+	return true;
+}
+
 static int give(struct veil_enclave *enc, struct list_head *frames, int count)
 {
 	struct veil_enc_call call = { .number = VEIL_ENC_DONATE, .request.pages = count };
@@ -137,7 +160,10 @@ int veil_enc_donate(struct veil_enclave *enc, gfp_t effort)
 		return -ENOMEM;
 
 	veil_enc_note_memcg(enc);
-	count = veil_enc_alloc_frames(&frames, 1, most, effort);
+	if (alloc_large_page(enc, &frames))
+		count = MOST_DONATION;
+	else
+		count = veil_enc_alloc_frames(&frames, 1, most, effort);
 	if (count < 0)
 		return count;
 

@@ -400,4 +400,8 @@ fn a_malformed_block_gets_a_code_and_a_switch_with_no_call_does_nothing() {
     assert_eq!(kernel.ask("msr", &[RUN_VMPL0]), [RUN_VMPL0 + 1]);
     let log = vm.veilctl(["log", "fetch"]).success();
     assert!(log.contains("op=refused cpu=0 service=77"), "{log}");
+    assert!(
+        log.contains(" total=3\n"),
+        "each of the first is told: {log}"
+    );
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-./configure CFLAGS=-O1 --disable-dependency-tracking
+./configure CFLAGS="${OPTIMISE:--O1}" --disable-dependency-tracking
 make -C lib
 make version.c version.h
 make gzip

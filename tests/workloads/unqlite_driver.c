@@ -1,4 +1,7 @@
-/* `unqlite FILE write` fills a database; `unqlite FILE read` sums it up and runs a Jx9 script. */
+/*
+ * `unqlite FILE write` fills a database; `unqlite FILE read` sums it up and runs a Jx9 script.
+ * `unqlite FILE COUNT` inserts so many random records, for the benchmarks.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +32,16 @@ static void fill(unqlite *database)
 	CHECK(unqlite_commit(database));
 	CHECK(unqlite_kv_store(database, "undone", -1, "x", 1));
 	CHECK(unqlite_rollback(database));
+}
+
+static void insert(unqlite *database, int count)
+{
+	char key[11], data[32] = "";
+
+	while (count--) {
+		CHECK(unqlite_util_random_string(database, key, sizeof(key)));
+		CHECK(unqlite_kv_store(database, key, sizeof(key), data, sizeof(data)));
+	}
 }
 
 static int add(const void *data, unsigned size, void *sum)
@@ -69,7 +82,10 @@ int main(int count, char **arguments)
 	if (count != 3)
 		return 2;
 	CHECK(unqlite_open(&database, arguments[1], UNQLITE_OPEN_CREATE));
-	(strcmp(arguments[2], "write") == 0 ? fill : summarise)(database);
+	if (atoi(arguments[2]))
+		insert(database, atoi(arguments[2]));
+	else
+		(strcmp(arguments[2], "write") == 0 ? fill : summarise)(database);
 	CHECK(unqlite_close(database));
 	return 0;
 }

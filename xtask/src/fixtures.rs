@@ -56,20 +56,22 @@ fn hostile_kernel(project: &Project) -> Result<()> {
     files::copy(&built, &project.fixture("storm"))
 }
 
-/// Builds the module that plays a kernel gone bad, and its subjects, as a user would build them.
-pub fn hostile_module(project: &Project) -> Result<PathBuf> {
-    let (source, kernel) = (
-        project.root.join("tests/hostile-module"),
-        linux::module_tree(project),
-    );
+/// Builds a folder of kernel modules as a user would, and gives the folder of the results.
+pub fn modules(project: &Project, folder: &str) -> Result<PathBuf> {
+    let (source, kernel) = (project.root.join(folder), linux::module_tree(project));
     let key = Key::new().file(&kernel.join(linux::ORIGIN))?;
-    let built = cache::result(project, "hostile-module", &key.folder(&source)?, |out| {
+    cache::result(project, "modules", &key.folder(&source)?, |out| {
         files::mirror(&source, out)?;
         let mut make = Command::new("make");
         make.arg("-C").arg(&kernel);
         make.arg(format!("M={}", out.display())).arg("modules");
-        progress::step("Building the hostile module", &mut make)
-    })?;
+        progress::step(&format!("Building {folder}"), &mut make)
+    })
+}
+
+/// Builds the module that plays a kernel gone bad, and its subjects.
+pub fn hostile_module(project: &Project) -> Result<PathBuf> {
+    let built = modules(project, "tests/hostile-module")?;
     for name in ["hostile.ko", "conduit.ko", "subject.ko", "dependant.ko"] {
         files::copy(&built.join(name), &project.fixture(name))?;
     }

@@ -3,6 +3,7 @@
 mod apt;
 mod archive;
 mod attacks;
+mod bench;
 mod cache;
 mod census;
 mod debian;
@@ -84,6 +85,13 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
+    /// Run the benchmarks, each beside its baseline
+    #[command(disable_help_flag = true)]
+    Bench {
+        /// See `cargo xtask bench --help`
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<OsString>,
+    },
     /// Run the guard tests, each with its control
     Attacks {
         /// Write each one's name, invariant and verdict here
@@ -148,6 +156,13 @@ fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
         }
         Task::Build { parts } => parts::build(project, &parts, Company::Alone),
         Task::Test { full } => test(project, full),
+        Task::Bench { options } => {
+            if !options.iter().any(|it| it == "--help" || it == "-h") {
+                let all = [&INSTALL_TREE[..], &[Part::Bench]].concat();
+                parts::build(project, &all, Company::Alone)?;
+            }
+            bench::run(project, options)
+        }
         Task::Attacks { json } => attack(project, json),
         Task::Plant => {
             build_for_guards(project)?;

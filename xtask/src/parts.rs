@@ -9,7 +9,8 @@ use crate::project::Project;
 use crate::rust::Company;
 use crate::workloads::posix::{self, Extent};
 use crate::{
-    cache, debian, fixtures, initrd, kvm, linux, ovmf, package, qemu, rust, sdk, setup, workloads,
+    bench, cache, debian, fixtures, initrd, kvm, linux, ovmf, package, qemu, rust, sdk, setup,
+    workloads,
 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -38,6 +39,8 @@ pub enum Part {
     PosixSample,
     /// All of the POSIX test suite, likewise
     PosixAll,
+    /// The benchmarks' programs, likewise
+    Bench,
     /// A tiny kernel with the KUnit tests of KVM's rules, in target/veil-test/
     Kunit,
     /// The packages and an installation, in target/veil-test/, from the parts as they are installed
@@ -67,7 +70,9 @@ impl Part {
             Self::GuestTools | Self::Packages => package::PACKAGES,
             Self::Kunit => kvm::KUNIT_PACKAGES,
             Self::Fixtures => fixtures::PACKAGES,
-            Self::Workloads | Self::PosixSample | Self::PosixAll => workloads::PACKAGES,
+            Self::Workloads | Self::PosixSample | Self::PosixAll | Self::Bench => {
+                workloads::PACKAGES
+            }
             Self::Ovmf => ovmf::PACKAGES,
             Self::Debian => debian::PACKAGES,
             _ => &[],
@@ -95,6 +100,7 @@ impl Part {
             Self::Linux => (24, cached("linux")),
             Self::Workloads => (5, cached("workload-memcached")),
             Self::PosixAll => (4, cached("posix-all")),
+            Self::Bench => (6, cached("optimised-memcached")),
             Self::Kunit => (4, cached("kunit")),
             Self::Ovmf => (3, cached("ovmf")),
             Self::Debian => (2, cached("debian-root")),
@@ -126,6 +132,7 @@ pub fn build(project: &Project, parts: &[Part], company: Company) -> Result<()> 
         Part::Workloads => workloads::build(project),
         Part::PosixSample => posix::build(project, Extent::Sample),
         Part::PosixAll => posix::build(project, Extent::All),
+        Part::Bench => bench::build(project),
         Part::Ovmf => ovmf::build(project),
         Part::Debian => debian::build(project),
     })

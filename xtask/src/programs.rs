@@ -1,5 +1,6 @@
 //! Unmodified programs for the tests of `veil run`: Debian's own, and two in target/veil-test/.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -22,18 +23,17 @@ const GO: &str = "/usr/lib/go-1.19/bin/go";
 
 pub fn build(project: &Project) -> Result<()> {
     setup::packages(PACKAGES)?;
-    nginx(project)?;
+    files::copy(&nginx(project)?, &project.fixture("programs/nginx"))?;
     go_server(project)
 }
 
 /// Only unpacked, since installing it would start a server.
-fn nginx(project: &Project) -> Result<()> {
+pub fn nginx(project: &Project) -> Result<PathBuf> {
     let unpacked = cache::result(project, "source-nginx", &Key::new(), |out| {
         Apt::new(project, None)?.download(&["nginx"], out)?;
         apt::unpack(&apt::find(out, "nginx_", ".deb")?, out)
     })?;
-    let program = initrd::locate(&unpacked, "sbin/nginx")?;
-    files::copy(&program, &project.fixture("programs/nginx"))
+    initrd::locate(&unpacked, "sbin/nginx")
 }
 
 fn go_server(project: &Project) -> Result<()> {

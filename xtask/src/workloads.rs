@@ -117,7 +117,7 @@ pub fn build(project: &Project) -> Result<()> {
         let folder = project.fixture("workloads").join(toolchain.name());
         let mut objects = Vec::new();
         for packages in WORKLOADS {
-            let built = compile(project, toolchain, packages)?;
+            let built = compile(project, toolchain, packages, Speed::OfBuilding)?;
             objects.push(built.join("objects"));
             if packages[0] == "mbedtls" {
                 let place = project.fixture("mbedtls").join(toolchain.name());
@@ -129,7 +129,33 @@ pub fn build(project: &Project) -> Result<()> {
     Ok(())
 }
 
-fn compile(project: &Project, toolchain: Toolchain, packages: &[&str]) -> Result<PathBuf> {
+/// The same programs for the benchmarks, whose baselines must not be slower than users' are.
+pub fn optimised_objects(project: &Project) -> Result<Vec<PathBuf>> {
+    let mut objects = Vec::new();
+    for packages in WORKLOADS {
+        let built = compile(project, Toolchain::Native, packages, Speed::OfRunning)?;
+        let folder = built.join("objects");
+        objects.extend(files::list(&folder)?.iter().map(|name| folder.join(name)));
+    }
+    Ok(objects)
+}
+
+#[derive(Clone, Copy)]
+enum Speed {
+    OfBuilding,
+    OfRunning,
+}
+
+fn compile(
+    project: &Project,
+    toolchain: Toolchain,
+    packages: &[&str],
+    speed: Speed,
+) -> Result<PathBuf> {
+    let (kind, optimise) = match speed {
+        Speed::OfBuilding => ("workload", ""),
+        Speed::OfRunning => ("optimised", "-O2"),
+    };
     let (name, recipes) = (packages[0], project.root.join("tests/workloads"));
     let script = recipes.join(format!("{name}.sh"));
     let mut key = toolchain.key(project)?.bytes(PRELUDE).file(&script)?;
@@ -141,7 +167,7 @@ fn compile(project: &Project, toolchain: Toolchain, packages: &[&str]) -> Result
             _ => Source::get(project, package)?.add_to(key)?,
         };
     }
-    cache::result(project, &format!("workload-{name}"), &key, |out| {
+    cache::result(project, &format!("{kind}-{name}"), &key, |out| {
         let work = out.join("work");
         files::create_folder(&work)?;
         for &package in packages {
@@ -157,6 +183,7 @@ fn compile(project: &Project, toolchain: Toolchain, packages: &[&str]) -> Result
         sh.env("CC", toolchain.compiler(project))
             .env("MAKEFLAGS", process::jobs());
         sh.env("OUT", out).env("RECIPES", &recipes);
+        sh.env("OPTIMISE", optimise);
         // ./configure runs what it has compiled.
         sh.env("VEIL_ENCLAVE", "off");
         if let Toolchain::Native = toolchain {

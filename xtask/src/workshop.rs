@@ -106,7 +106,7 @@ impl<'a> Workshop<'a> {
             Some("loader") => ("veil-loader", "loader"),
             _ => ("veil-monitor", "monitor"),
         };
-        let mut cargo = rust::measured_cargo(self.project, "build", rust::FIRMWARE_TARGET)?;
+        let mut cargo = rust::measured_cargo(self.project, "build", rust::target_of(package))?;
         cargo.args(["--features=bare-metal", "--package", package]);
         // Optimising the whole program would take longer than most of the tests.
         cargo.env("CARGO_PROFILE_FIRMWARE_LTO", "off");
@@ -117,7 +117,7 @@ impl<'a> Workshop<'a> {
         let mut link = Command::new("cp");
         link.arg("-al").arg(self.project.installed(""));
         link.arg(&self.tree).run()?;
-        let built = self.output.join(rust::FIRMWARE_TARGET).join("firmware");
+        let built = self.output.join(rust::target_of(package)).join("firmware");
         let place = format!("share/veil/firmware/{program}.elf");
         files::write(&self.tree.join(place), files::read(&built.join(program))?)
     }

@@ -46,6 +46,8 @@ const LAYERS: &[&[&str]] = &[
         "memcmp",
         "bcmp",
         "guarded_copy",
+        // One UD2, since nothing unwinds.
+        "_Unwind_Resume",
     ],
 ];
 

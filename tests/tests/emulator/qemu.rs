@@ -73,7 +73,9 @@ impl Qemu {
     /// Returns the answer, which has the key `return` or `error`.
     pub fn execute(&mut self, command: &str, arguments: Value) -> Value {
         let request = json!({ "execute": command, "arguments": arguments });
-        writeln!(self.process.stdin.as_ref().unwrap(), "{request}").unwrap();
+        // In one write, since after `quit` nobody may be left to read the newline.
+        let mut stdin = self.process.stdin.as_ref().unwrap();
+        stdin.write_all(format!("{request}\n").as_bytes()).unwrap();
         let lines = (&mut self.qmp).lines();
         let mut messages = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
         let answer = messages.find(|it| it.get("return").or(it.get("error")).is_some());

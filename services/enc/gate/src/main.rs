@@ -168,7 +168,6 @@ impl Cpu {
     /// Nothing of the last thread stays in any register that ring 3 can read.
     fn enter(&self, Visit { enclave, thread }: Visit<&Self>, registers: &mut Registers) {
         self.thread.store(thread.handle, Relaxed);
-        self.own_root.store(current_root(), Relaxed);
         load_root(enclave.root().load(Relaxed));
         // SAFETY: any words are valid registers.
         unsafe {
@@ -219,7 +218,10 @@ impl Cpu {
 /// Takes the registers of the thread that trapped, and returns with those of the next to run.
 extern "sysv64" fn trap(registers: &mut Registers, cpu: &Cpu, fault_address: u64) {
     let handle = cpu.thread.load(Relaxed);
-    if handle != 0 {
+    if handle == 0 {
+        // Only the vCPU's first entry comes with no thread.
+        cpu.own_root.store(current_root(), Relaxed);
+    } else {
         let visit = Visit::of(cpu, Thread::claimed(cpu, handle));
         let handled = visit.handle(registers, fault_address);
         let Err(exit) = handled.and_then(|()| visit.deliver(registers)) else {

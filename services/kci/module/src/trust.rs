@@ -38,7 +38,8 @@ pub type KeyId = Hash<32>;
 
 impl<const SIZE: usize> Display for Hash<SIZE> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:x}", HexDisplay(&self.0))
+        // In one piece: HexDisplay writes byte by byte.
+        f.write_str(&base16ct::lower::encode_string(&self.0))
     }
 }
 

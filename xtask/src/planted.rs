@@ -20,7 +20,7 @@ const VCPU_REQUESTS: [&str; 2] = [
 const VALIDATION: [&str; 2] = ["guards", "a_page_is_validated_once_and_comes_back_zeroed"];
 const ALL_SERVICES: [&str; 2] = ["hostile_host", "pauses_and_split_entries_change_nothing"];
 
-const BUGS: [Bug; 12] = [
+const BUGS: [Bug; 13] = [
     Bug {
         name: "a new frame is not zeroed",
         file: "monitor/src/memory.rs",
@@ -76,13 +76,22 @@ const BUGS: [Bug; 12] = [
         name: "a frame that is validated after the lock is executable",
         file: "monitor/src/memory.rs",
         change: [
-            "handoff().linux_rights()]",
-            "handoff().linux_rights() | Access::all()]",
+            "Level::Linux, handoff().linux_rights())",
+            "Level::Linux, Access::all())",
         ],
         test: [
             "kci",
             "guards::executing_a_freshly_validated_page_stops_the_vm",
         ],
+    },
+    Bug {
+        name: "a VMSA's frame that comes back after the lock is executable",
+        file: "monitor/src/memory.rs",
+        change: [
+            "handoff().linux_rights()]",
+            "handoff().linux_rights() | Access::all()]",
+        ],
+        test: VCPU_REQUESTS,
     },
     Bug {
         name: "Linux gets the monitor's key for the secure processor",

@@ -225,7 +225,8 @@ static void destroy(struct veil_enclave *enc)
 
 		/* Reclaim would only wait for the lock. */
 		WRITE_ONCE(enc->spent, ULONG_MAX);
-		call.request.argument = enc->frames * ENTRIES_PER_FRAME > max(max_pfn, PFN_DOWN(SZ_4G));
+		call.request.argument = enc->frames * ENTRIES_PER_FRAME >
+					max(max_pfn, PFN_DOWN(SZ_4G));
 		do {
 			error = veil_enc_insist(enc, &call);
 			veil_enc_take_back(enc, &call);

@@ -41,7 +41,11 @@ pub struct BlockHeader {
     /// Written by VMPL1: [`STATUS_OK`] or an error.
     pub status: u32,
     /// Must be zero.
-    pub reserved: [u8; 40],
+    pub reserved: [u8; 32],
+    /// The user of the process that caused the call, as Linux claims.
+    pub uid: u32,
+    /// That process, or 0 if none did.
+    pub pid: u32,
 }
 
 const _: () = assert!(size_of::<BlockHeader>() == PAYLOAD_OFFSET);

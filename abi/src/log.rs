@@ -7,6 +7,8 @@ pub const LOG_POLICY: u32 = 0;
 /// For Linux. Takes a [`LogAppend`], then entries with no padding: each a [`LogEntry`] and its
 /// text. Gives a [`LogReceipt`].
 pub const LOG_APPEND: u32 = 1;
+/// For Linux. Takes a [`LogReport`].
+pub const LOG_REPORT: u32 = 2;
 
 /// For the owner and readers. Takes nothing; gives a [`LogStatus`].
 pub const LOG_STATUS: u32 = 0x10;
@@ -19,6 +21,12 @@ pub const LOG_READ: u32 = 0x11;
 pub const LOG_CHECKPOINT: u32 = 0x12;
 /// For the owner. Takes a [`LogPosition`], and frees the records before it.
 pub const LOG_TRIM: u32 = 0x13;
+/// For the owner, once the boot has ended. Takes the [`LogPosition`] after the last record, and
+/// lets the VM go.
+pub const LOG_ACKNOWLEDGE: u32 = 0x14;
+/// For the owner. Takes nothing; gives a 64-bit count of the other log calls that any owner has
+/// made in this boot. An owner who did not make them all is not alone.
+pub const LOG_OWNER_CALLS: u32 = 0x15;
 
 pub const LOG_MODE_STRICT: u32 = 0;
 pub const LOG_MODE_POLLED: u32 = 1;
@@ -28,6 +36,57 @@ pub const LOG_FULL_DROP: u32 = 0;
 pub const LOG_FULL_BLOCK: u32 = 1;
 pub const LOG_FULL_HALT: u32 = 2;
 
+/// A record did not fit in the store, and the owner has not trimmed since.
+pub const LOG_PRESSURE_FULL: u32 = 1;
+/// Linux says that a user has no share of the room left, so that their calls wait or go unrecorded.
+pub const LOG_PRESSURE_SHARE: u32 = 2;
+
+// How a boot ended. Linux claims the first five, and VMPL1 or the hypervisor the rest.
+
+/// The boot has not ended.
+pub const LOG_END_NONE: u32 = 0;
+/// Process 1 powered off or halted the machine.
+pub const LOG_END_POWER_OFF: u32 = 1;
+/// Process 1 rebooted the machine.
+pub const LOG_END_REBOOT: u32 = 2;
+/// Something else powered off or halted the machine, as `poweroff -f` does.
+pub const LOG_END_FORCED_POWER_OFF: u32 = 3;
+/// Something else rebooted the machine, as `reboot -f` does.
+pub const LOG_END_FORCED_REBOOT: u32 = 4;
+pub const LOG_END_PANIC: u32 = 5;
+/// Veil stopped Linux for breaking one of its rules.
+pub const LOG_END_VIOLATION: u32 = 6;
+/// The store was full, and its policy is to halt.
+pub const LOG_END_LOG_FULL: u32 = 7;
+/// The hypervisor stopped a running Linux, as for a rescue.
+pub const LOG_END_STOPPED: u32 = 8;
+/// Linux ended with no word of its own, as by a triple fault or a reset.
+pub const LOG_END_CRASH: u32 = 9;
+
+/// The names of the `LOG_END_` values, in their order.
+pub const LOG_END_NAMES: [&str; 10] = [
+    "none",
+    "power-off",
+    "reboot",
+    "forced-power-off",
+    "forced-reboot",
+    "panic",
+    "violation",
+    "log-full",
+    "stopped",
+    "crash",
+];
+
+/// Where the measured initrd holds the rules of `log.rules`: each a `struct audit_rule_data` and
+/// its strings, padded with zeros to a multiple of four bytes.
+pub const LOG_RULES_PATH: &str = "/etc/veil/audit-rules";
+/// The most rules that the file may hold.
+pub const LOG_MAX_RULES: usize = 1024;
+/// The most different paths that their `path`, `dir` and `exe` fields may name.
+pub const LOG_MAX_WATCHES: usize = 512;
+
+/// The bytes of the store that a record takes beside its text.
+pub const LOG_RECORD_OVERHEAD: usize = 64;
 /// The longest text of a record. Linux's own are rarely over 9 KB.
 pub const LOG_MAX_TEXT: usize = 0x8000;
 
@@ -72,6 +131,8 @@ pub struct LogPolicy {
     pub spin_us: u32,
     /// A bit for each x86-64 system call that the config keeps strict in batched mode.
     pub strict_calls: [u8; 128],
+    /// The size of the file at [`LOG_RULES_PATH`], or 0 if there are no measured rules.
+    pub rules_size: u32,
 }
 
 /// A count of lost records.
@@ -102,6 +163,26 @@ pub struct LogReceipt {
     pub taken: u32,
     /// 1 if calls may run before their records are stored, until the next receipt.
     pub may_batch: u32,
+    /// As in [`LogStatus`].
+    pub used: u64,
+    /// As in [`LogStatus`].
+    pub capacity: u64,
+    /// Bytes that the owner has trimmed in this boot.
+    pub trimmed: u64,
+    /// Records that were lost in this boot, for any reason.
+    pub lost: u64,
+}
+
+/// What Linux tells VMPL1 before the owner looks, and when it ends.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct LogReport {
+    /// What Linux has dropped for lack of room since its last report.
+    pub dropped: LogLoss,
+    /// 1 while a user has no share of the room left.
+    pub share_used_up: u32,
+    /// [`LOG_END_NONE`], or how Linux is about to end.
+    pub end: u32,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -145,7 +226,7 @@ pub struct LogStatus {
     pub first: u64,
     /// The sequence number that the next record will get.
     pub next: u64,
-    /// Bytes that the kept records take.
+    /// Bytes of the records that the owner has not trimmed.
     pub used: u64,
     /// Bytes that may be taken before Linux's records no longer fit.
     pub capacity: u64,
@@ -157,9 +238,10 @@ pub struct LogStatus {
     pub unwritten: LogLoss,
     pub mode: u32,
     pub when_full: u32,
-    /// 1 from when a record did not fit until the next trim.
-    pub full: u32,
-    pub reserved: u32,
+    /// The `LOG_PRESSURE_` bits.
+    pub pressure: u32,
+    /// One of the `LOG_END_` values. Once the boot has ended, no record is added.
+    pub end: u32,
 }
 
 /// VMPL1's word on what the log holds.

@@ -32,6 +32,7 @@ fn calls() -> Header {
     constants!(header, "VEIL_", device: IOCTL_CALL, IOCTL_RELAY);
     structure!(header, "veil_block_header", call::BlockHeader:
         state, poller, version, service, call, request_size, reply_size, status, reserved,
+        uid, pid,
     );
     structure!(header, "veil_device_call", device::DeviceCall:
         service, call, request, reply, request_size, reply_capacity, reply_size, status,

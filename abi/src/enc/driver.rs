@@ -21,6 +21,9 @@ pub const IOCTL_ENC_CLIENT: u32 = ioctl::<EncClient>(0x14);
 /// Holds the enclave and its later forks to limits. A second one fails with `EEXIST`, and one after
 /// the first run with `EBUSY`.
 pub const IOCTL_ENC_LIMIT: u32 = ioctl::<EncLimit>(0x15);
+/// Tells the audit log of an exec inside the enclave, before it happens. Its argument is the address
+/// of the program's path, which ends with a zero byte. Rules on `execve` select it.
+pub const IOCTL_ENC_EXEC: u32 = 0xb9 << 8 | 0x16;
 
 /// Ranges are added in rising order. How a range is divided among calls does not change the
 /// measurement, unless it is of zero pages.

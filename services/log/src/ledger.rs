@@ -119,8 +119,8 @@ impl Ledger {
             unwritten: sum(full.unwritten, linux.unwritten),
             mode: policy.mode,
             when_full: policy.when_full,
-            full: self.full.into(),
-            reserved: 0,
+            pressure: self.full.into(),
+            end: 0,
         }
     }
 

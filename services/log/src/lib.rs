@@ -126,7 +126,12 @@ impl Log {
             return Err(Error::FULL);
         }
         let has_room = when_full == LOG_FULL_DROP || ledger.room() >= ROOM_FOR_BATCHES;
+        let status = ledger.status(self.policy());
         Ok(LogReceipt {
+            used: status.used,
+            capacity: status.capacity,
+            trimmed: 0,
+            lost: total_loss(&status).records,
             taken: taken as u32,
             may_batch: (self.policy().mode == LOG_MODE_BATCHED && has_room).into(),
         })

@@ -31,6 +31,8 @@ impl Settings {
                 .ok_or("log.spin_us must be from 0 to 100000")?,
             strict_calls: call_set(setting("log.strict_calls").unwrap_or(""))
                 .ok_or("log.strict_calls must list system call numbers below 1024")?,
+            rules_size: number(setting("log.rules_size"), 0, 0..=u32::MAX)
+                .ok_or("log.rules_size must be a number")?,
         };
         Ok(Self { size, policy })
     }

@@ -156,7 +156,7 @@ impl Reader {
 }
 
 fn fill(log: &Log) {
-    while status(log).full == 0 {
+    while status(log).pressure == 0 {
         append(log, &entry(SYSCALL, LOG_FLAG_EVENT, &[b'x'; 9000])).unwrap();
     }
 }
@@ -171,7 +171,7 @@ fn stored_plus_lost_is_produced_whatever_the_order_of_calls() {
         let (mut stored, mut produced, mut was_full) = (Vec::new(), 0, false);
         for _ in 0..1500 {
             let before = status(&log);
-            was_full |= before.full == 1;
+            was_full |= before.pressure == 1;
             let known = rng.u64(before.first..=reader.records.len() as u64);
             match rng.u32(..400) {
                 0 => drop(ask(&log, LOG_TRIM, reader.catch_up(&log).as_bytes()).unwrap()),
@@ -197,7 +197,7 @@ fn stored_plus_lost_is_produced_whatever_the_order_of_calls() {
                     let dropped = (after.dropped.events - before.dropped.events) as usize;
                     stored.extend_from_slice(&texts[..count - dropped]);
                     produced += count;
-                    if before.full == 0 && after.full == 1 {
+                    if before.pressure == 0 && after.pressure == 1 {
                         assert!(after.used as usize + longest + 64 > after.capacity as usize);
                     }
                 }

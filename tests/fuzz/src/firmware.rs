@@ -159,7 +159,7 @@ fn log_batch(input: &[u8]) -> bool {
     };
     _ = ask(LOG_READ, &input[..input.len().min(8)]);
     let status = LogStatus::read_from_bytes(&ask(LOG_STATUS, &[]).unwrap()).unwrap();
-    if status.full != 0 {
+    if status.pressure != 0 {
         // Only what has been read can be signed for and trimmed.
         let mut sequence = status.first;
         while sequence < status.next {

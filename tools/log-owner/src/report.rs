@@ -31,13 +31,13 @@ pub fn status(epoch: &[u8; 16], status: &LogStatus, as_json: bool) -> Result<()>
             "records": next - first,
             "used": used,
             "capacity": capacity,
-            "full": status.full != 0,
+            "full": status.pressure != 0,
             "lost": losses_json(status),
         });
         return Ok(writeln!(out, "{report:#}")?);
     }
     let percent = used * 100 / capacity;
-    let full = if status.full != 0 { ", full" } else { "" };
+    let full = if status.pressure != 0 { ", full" } else { "" };
     writeln!(out, "epoch      {epoch}")?;
     writeln!(out, "mode       {mode}")?;
     writeln!(out, "when full  {when_full}")?;

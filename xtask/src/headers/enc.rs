@@ -22,7 +22,7 @@ pub fn header() -> Header {
 fn ioctls(header: &mut Header) {
     constants!(header, "VEIL_", driver:
         IOCTL_ENC_CREATE, IOCTL_ENC_ADD, IOCTL_ENC_START, IOCTL_ENC_RUN, IOCTL_ENC_CLIENT,
-        IOCTL_ENC_LIMIT, EXIT_FORKED,
+        IOCTL_ENC_LIMIT, IOCTL_ENC_EXEC, EXIT_FORKED,
     );
     structure!(header, "veil_enc_add", driver::EncAdd: address, pages, protection, source);
     structure!(header, "veil_enc_start", driver::EncStart:

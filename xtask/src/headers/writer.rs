@@ -84,6 +84,10 @@ impl Header {
         self.body += &format!("#define {name} {value:#x}\n");
     }
 
+    pub fn text(&mut self, name: &str, value: &str) {
+        self.body += &format!("#define {name} {value:?}\n");
+    }
+
     /// The C compiler is made to check that it lays the structure out as Rust does.
     pub fn structure(&mut self, name: &str, size: usize, fields: &[Field]) {
         self.body += &format!("\nstruct {name} {{\n");

@@ -1,12 +1,16 @@
 //! The protected audit log, from a system call in the guest to the owner's output.
 
 mod ahead;
+mod end;
 mod flood;
+mod output;
 mod owner;
 mod records;
 mod relay;
 mod rescue;
+mod rules;
 mod switches;
+mod watch;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -26,6 +26,7 @@ use veil_verifier::{Evidence, Expectations, Target};
 use crate::archive::{BootSummary, Writer};
 use crate::cursor::Cursor;
 use crate::fetch::{Fetcher, Keeper};
+pub use crate::output::type_number;
 use crate::output::{Format, Printer};
 use crate::record::Record;
 use crate::vm::Vm;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Not;
 
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
@@ -9,11 +10,16 @@ use serde_json::{Map, Value, json};
 use syscalls::x86_64::Sysno;
 use veil_abi::log::{LOG_FLAG_CUT, LOG_ORIGIN_SERVICES, LOG_TYPE_ARGV, LOG_TYPE_CALL};
 
-use super::fields::{self, Field};
+use super::Node;
+use super::fields::{self, Field, Fields};
+use super::notice::Notice;
+use super::settle::{Entry, Settled};
 use super::types::{self, EXECVE, SYSCALL};
 use crate::record::Record;
 
 const VERSION: u32 = 1;
+/// auditctl joins a rule's keys with this.
+const KEY_SEPARATOR: u8 = 1;
 
 /// Fields that are always decimal, and small enough for any reader of JSON.
 const NUMBERS: [&str; 23] = [
@@ -42,110 +48,152 @@ const NUMBERS: [&str; 23] = [
     "uid",
 ];
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Event<'a> {
     version: u32,
-    epoch: &'a str,
-    sequence: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<&'a str>,
+    epoch: Option<&'a str>,
+    sequence: Option<u64>,
     origin: &'static str,
     time: Option<String>,
     serial: Option<u32>,
     complete: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    no_result: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    contradicted: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     syscall: Option<&'static str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    keys: Vec<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     argv: Option<Vec<Value>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     address: Option<Value>,
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    entry: Map<String, Value>,
     records: Vec<Value>,
 }
 
-struct Parsed<'a> {
-    record: &'a Record,
-    body: &'a [u8],
-    fields: Vec<Field<'a>>,
-    fields_are_all: bool,
-}
+/// The event's line.
+pub fn event(node: Option<&Node>, epoch: Option<&str>, event: &Settled<'_>) -> String {
+    // What was left out still counts for the summary, which is then the same as with `--ahead`.
+    let mut all: Vec<_> = (event.records.iter().chain(event.left_out()))
+        .map(|&record| (record, Fields::of(record)))
+        .collect();
+    let printed = all[..event.records.len()].iter();
+    let records = printed.map(|(r, fields)| record(r, fields)).collect();
+    all.sort_by_key(|(record, _)| record.header.sequence);
 
-pub fn write_event(
-    out: &mut impl Write,
-    epoch: &str,
-    records: &[Record],
-    complete: bool,
-) -> io::Result<()> {
-    let parsed: Vec<_> = records.iter().map(Parsed::new).collect();
-    let of_kind = |kind| parsed.iter().filter(move |p| p.record.header.kind == kind);
-    let argv = |kind| fields::argv(of_kind(kind).flat_map(|parsed| &parsed.fields));
-    let (first, stamp) = (records[0].header, records[0].split().0);
-    let event = Event {
+    let of_kind = |kind| {
+        let found = all.iter().filter(move |(r, _)| r.header.kind == kind);
+        found.map(|(_, fields)| fields)
+    };
+    let calls = || of_kind(SYSCALL).chain(of_kind(LOG_TYPE_CALL));
+    let argv = |kind| fields::argv(of_kind(kind));
+    let mut keys: Vec<_> = (calls().filter_map(|call| call.value("key")))
+        .flat_map(|keys| keys.split(|&byte| byte == KEY_SEPARATOR))
+        .collect();
+    keys.sort_unstable();
+    keys.dedup();
+    line(&Event {
         version: VERSION,
+        node: node.map(Node::as_ref),
         epoch,
-        sequence: first.sequence,
-        origin: match first.origin {
+        sequence: Some(event.sequence()),
+        origin: match event.records[0].header.origin {
             LOG_ORIGIN_SERVICES => "vmpl1",
             _ => "linux",
         },
-        time: stamp.map(|stamp| format!("{}.{:03}", stamp.seconds, stamp.millis)),
-        serial: stamp.map(|stamp| stamp.serial),
-        complete,
-        syscall: (of_kind(SYSCALL).chain(of_kind(LOG_TYPE_CALL))).find_map(Parsed::syscall),
+        time: (event.stamp).map(|stamp| format!("{}.{:03}", stamp.seconds, stamp.millis)),
+        serial: event.stamp.map(|stamp| stamp.serial),
+        complete: event.complete,
+        no_result: matches!(event.entry, Entry::NoResult { .. }),
+        contradicted: matches!(event.entry, Entry::NoResult { contradicted: true }),
+        syscall: calls().find_map(syscall),
+        keys: keys.into_iter().map(bytes).collect(),
         argv: (argv(LOG_TYPE_ARGV).or_else(|| argv(EXECVE)))
             .map(|argv| argv.iter().map(|argument| bytes(argument)).collect()),
-        address: parsed.iter().find_map(|p| address(p.value("saddr")?)),
-        records: parsed.iter().map(Parsed::to_json).collect(),
-    };
-    event.serialize(&mut Serializer::with_formatter(&mut *out, Ascii))?;
-    writeln!(out)
+        address: all.iter().find_map(|(_, f)| address(f.value("saddr")?)),
+        entry: match &event.entry {
+            Entry::Answered(agreement) => object(&agreement.at_entry),
+            _ => Map::new(),
+        },
+        records,
+    })
 }
 
-impl<'a> Parsed<'a> {
-    fn new(record: &'a Record) -> Self {
-        let body = record.split().1;
-        let (fields, fields_are_all) = fields::parse(record.header.kind, body);
-        Self {
-            record,
-            body,
-            fields,
-            fields_are_all,
-        }
-    }
+/// The notice's line.
+pub fn notice(node: Option<&Node>, epoch: Option<&str>, notice: &Notice) -> String {
+    let fields = notice.fields.iter().cloned();
+    let fields: Map<_, _> = fields.map(|(name, value)| (name.into(), value)).collect();
+    let (sequence, kind) = (notice.sequence, notice.type_name);
+    line(&Event {
+        version: VERSION,
+        node: node.map(Node::as_ref),
+        epoch,
+        sequence,
+        origin: "collector",
+        time: Some(notice.time()),
+        serial: Some(0),
+        complete: true,
+        records: vec![json!({ "sequence": sequence, "type": kind, "fields": fields })],
+        ..Event::default()
+    })
+}
 
-    fn value(&self, name: &str) -> Option<&[u8]> {
-        let field = self.fields.iter().find(|field| field.name == name)?;
-        field.value.as_deref()
-    }
+fn line(event: &Event<'_>) -> String {
+    let mut line = Vec::new();
+    let written = event.serialize(&mut Serializer::with_formatter(&mut line, Ascii));
+    written.expect("a vector can always grow");
+    line.push(b'\n');
+    String::from_utf8(line).expect("it is ASCII")
+}
 
-    fn syscall(&self) -> Option<&'static str> {
-        self.value("arch").filter(|arch| arch == b"c000003e")?;
-        let number = self.value("syscall").or(self.value("entry_syscall"))?;
-        Some(Sysno::new(str::from_utf8(number).ok()?.parse().ok()?)?.name())
-    }
+fn syscall(call: &Fields<'_>) -> Option<&'static str> {
+    call.value("arch").filter(|arch| arch == b"c000003e")?;
+    let number = call.value("syscall").or(call.value("entry_syscall"))?;
+    Some(Sysno::new(str::from_utf8(number).ok()?.parse().ok()?)?.name())
+}
 
-    fn to_json(&self) -> Value {
-        let header = self.record.header;
-        let mut fields = Map::new();
-        for field in &self.fields {
-            fields.entry(field.name).or_insert_with(|| value(field));
-        }
-        let lost_nothing = self.fields_are_all && fields.len() == self.fields.len();
-        let mut json = json!({ "sequence": header.sequence, "type": types::name(header.kind) });
-        json["fields"] = fields.into();
-        if !lost_nothing {
-            json["text"] = bytes(self.body);
-        }
-        if header.flags & LOG_FLAG_CUT != 0 {
-            json["cut"] = true.into();
-        }
-        json
+fn record(record: &Record, fields: &Fields<'_>) -> Value {
+    let header = record.header;
+    let mut json = json!({ "sequence": header.sequence, "type": types::name(header.kind) });
+    let object_of_fields = object(&fields.list);
+    let lost_nothing = fields.are_all && object_of_fields.len() == fields.list.len();
+    json["fields"] = object_of_fields.into();
+    if let Some(message) = fields.message().filter(|message| !message.list.is_empty()) {
+        json["message"] = object(&message.list).into();
     }
+    if !lost_nothing {
+        json["text"] = bytes(record.split().1);
+    }
+    if header.flags & LOG_FLAG_CUT != 0 {
+        json["cut"] = true.into();
+    }
+    json
+}
+
+/// Of fields with one name, the first counts.
+fn object(fields: &[Field<'_>]) -> Map<String, Value> {
+    let mut object = Map::new();
+    for field in fields {
+        object.entry(field.name).or_insert_with(|| value(field));
+    }
+    object
 }
 
 fn value(field: &Field<'_>) -> Value {
-    match &field.value {
-        None => Value::Null,
-        Some(title) if field.name == "proctitle" => title.split(|&b| b == 0).map(bytes).collect(),
-        Some(value) if NUMBERS.contains(&field.name) => number(value).unwrap_or(bytes(value)),
-        Some(value) => bytes(value),
+    let Some(value) = field.value.as_deref() else {
+        return Value::Null;
+    };
+    let list = |separator| value.split(|&byte| byte == separator).map(bytes).collect();
+    match field.name {
+        "proctitle" => list(0),
+        "key" if value.contains(&KEY_SEPARATOR) => list(KEY_SEPARATOR),
+        name if NUMBERS.contains(&name) => number(value).unwrap_or_else(|| bytes(value)),
+        _ => bytes(value),
     }
 }
 

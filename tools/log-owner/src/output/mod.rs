@@ -1,33 +1,32 @@
 //! Prints records. Their text comes from Linux, so none of it is written as it is.
 
+mod agree;
 mod audit;
 mod fields;
+mod gather;
 mod json;
+mod line;
+mod no_result;
+mod notice;
+mod settle;
+mod style;
 mod types;
 
-use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
-use std::{fmt, slice};
+use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::Result;
-use clap::ValueEnum;
-use veil_abi::log::{LOG_FLAG_EVENT, LOG_ORIGIN_SERVICES};
+use veil_abi::log::{LOG_ORIGIN_SERVICES, LOG_TYPE_GAP};
 
-use crate::record::{Record, Stamp};
-
-/// How many bytes of the log may pass while an event waits for its end. This bounds the memory
-/// that unfinished events take, and is room for the largest exec.
-const WINDOW: u64 = 12 << 20;
-
-#[derive(Clone, Copy, Debug, Default, ValueEnum)]
-pub enum Format {
-    /// As in auditd's raw log, one record a line
-    #[default]
-    Audit,
-    /// JSON Lines, one event a line
-    Jsonl,
-}
+use self::gather::{Gathered, Gatherer};
+pub use self::notice::Alarm;
+use self::notice::Notice;
+use self::settle::Settled;
+pub use self::style::{Format, Node, Style};
+pub use self::types::type_number;
+use crate::record::Record;
 
 /// The program that read the output has ended.
 #[derive(Debug)]
@@ -41,114 +40,164 @@ impl fmt::Display for ReaderGone {
 
 impl std::error::Error for ReaderGone {}
 
-struct OpenEvent {
-    stamp: Stamp,
-    records: Vec<Record>,
-    since: Instant,
-    since_byte: u64,
+/// One whole event, ready to be sent.
+#[allow(dead_code)]
+pub struct Event<'a> {
+    /// One line of JSON, or a raw line for each record. Each line has its end.
+    pub text: &'a str,
+    /// Milliseconds since 1970: Linux's claim, or the collector's clock for its own events.
+    pub time_ms: Option<u64>,
+    pub class: Class,
 }
 
-pub struct Printer<W> {
-    format: Format,
-    out: W,
-    epoch: String,
-    bytes_seen: u64,
-    /// Events whose last record has not come, by the sequence number of their first.
-    open: BTreeMap<u64, OpenEvent>,
-    first_of: HashMap<Stamp, u64>,
+/// What an event tells of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Audit,
+    Gap,
+    Alarm,
 }
 
-impl<W: Write> Printer<W> {
-    pub fn new(format: Format, out: W) -> Self {
+/// Where events go.
+pub trait Sink {
+    fn event(&mut self, event: &Event<'_>) -> io::Result<()>;
+    /// Returns once no event so far can be lost by the end of this process.
+    fn sync(&mut self) -> io::Result<()>;
+}
+
+impl<W: Write> Sink for W {
+    fn event(&mut self, event: &Event<'_>) -> io::Result<()> {
+        self.write_all(event.text.as_bytes())
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.flush()
+    }
+}
+
+/// Turns records into events for a sink. After an error it may have dropped some, so a new one
+/// must start at the last place that was kept.
+pub struct Printer<S> {
+    style: Style,
+    sink: S,
+    epoch: Option<String>,
+    gatherer: Gatherer,
+    stamps: audit::Stamps,
+}
+
+impl<S: Sink> Printer<S> {
+    pub fn new(style: impl Into<Style>, sink: S) -> Self {
+        let style = style.into();
         Self {
-            format,
-            out,
-            epoch: String::new(),
-            bytes_seen: 0,
-            open: BTreeMap::new(),
-            first_of: HashMap::new(),
+            gatherer: Gatherer::new(!style.ahead),
+            style,
+            sink,
+            epoch: None,
+            stamps: audit::Stamps::default(),
         }
     }
 
     /// Names the boot of the records that follow.
     pub fn set_epoch(&mut self, epoch: [u8; 16]) -> Result<()> {
-        let epoch = hex::encode(epoch);
+        let epoch = Some(hex::encode(epoch));
         if epoch != self.epoch {
             self.flush(Duration::ZERO)?;
             self.epoch = epoch;
+            self.stamps = audit::Stamps::default();
         }
         Ok(())
     }
 
     pub fn print(&mut self, record: &Record) -> Result<()> {
-        explain(match self.format {
-            // auditd does not write these either.
-            Format::Audit if record.header.kind == types::END_OF_EVENT => Ok(()),
-            Format::Audit => writeln!(self.out, "{}", audit::line(record)),
-            Format::Jsonl => self.gather(record),
+        let ended = match self.style.format {
+            Format::Audit if self.style.ahead => vec![Gathered::alone(record)],
+            _ => self.gatherer.add(record),
+        };
+        self.write(ended)
+    }
+
+    /// Writes everything out, but for unfinished events that are younger than `patience` and not
+    /// far behind.
+    pub fn flush(&mut self, patience: Duration) -> Result<()> {
+        let overdue = self.gatherer.give_up(patience);
+        self.write(overdue)?;
+        explain(self.sink.sync())
+    }
+
+    /// The first record that is held back. After a flush, the sink has all before it.
+    pub fn first_unprinted(&self) -> Option<u64> {
+        self.gatherer.first_held()
+    }
+
+    /// Tells that these records were trimmed before they were read.
+    #[allow(dead_code)]
+    pub fn gap(&mut self, missed: Range<u64>) -> Result<()> {
+        // What is held back may have its end in the gap.
+        self.flush(Duration::ZERO)?;
+        self.tell(&Notice::gap(missed))
+    }
+
+    #[allow(dead_code)]
+    pub fn alarm(&mut self, alarm: &Alarm) -> Result<()> {
+        self.tell(&Notice::alarm(alarm))
+    }
+
+    #[allow(dead_code)]
+    pub fn sink(&mut self) -> &mut S {
+        &mut self.sink
+    }
+
+    fn tell(&mut self, notice: &Notice) -> Result<()> {
+        let node = self.style.node.as_ref();
+        let text = match self.style.format {
+            Format::Audit => audit::notice(node, notice),
+            Format::Jsonl => json::notice(node, self.epoch.as_deref(), notice),
+        };
+        explain(self.sink.event(&Event {
+            text: &text,
+            time_ms: Some(notice.time_ms),
+            class: notice.class,
+        }))
+    }
+
+    fn write(&mut self, gathered: Vec<Gathered>) -> Result<()> {
+        gathered.iter().try_for_each(|gathered| {
+            let events = match self.style.ahead {
+                true => vec![Settled::as_written(gathered)],
+                false => settle::settle(gathered),
+            };
+            events.iter().try_for_each(|event| self.write_event(event))
         })
     }
 
-    /// Writes everything out, but for unfinished events that are younger than `patience`.
-    pub fn flush(&mut self, patience: Duration) -> Result<()> {
-        explain(self.give_up_while(|event| event.since.elapsed() >= patience))?;
-        explain(self.out.flush())
-    }
-
-    pub fn first_unprinted(&self) -> Option<u64> {
-        self.open.keys().next().copied()
-    }
-
-    fn gather(&mut self, record: &Record) -> io::Result<()> {
-        self.bytes_seen += record.size() as u64;
-        let horizon = self.bytes_seen.saturating_sub(WINDOW);
-        self.give_up_while(|event| event.since_byte < horizon)?;
-
-        let header = record.header;
-        let stands_alone = header.origin == LOG_ORIGIN_SERVICES
-            || (header.flags & LOG_FLAG_EVENT != 0 && header.kind != types::SYSCALL);
-        let (Some(stamp), body) = record.split() else {
-            return self.write_alone(record);
+    fn write_event(&mut self, event: &Settled<'_>) -> Result<()> {
+        let node = self.style.node.as_ref();
+        let text = match self.style.format {
+            Format::Audit => audit::event(node, &mut self.stamps, event),
+            Format::Jsonl => json::event(node, self.epoch.as_deref(), event),
         };
-        if stands_alone {
-            return self.write_alone(record);
+        if text.is_empty() {
+            return Ok(());
         }
-        // A rule can exclude either of an event's last two records, so either one ends it.
-        if header.kind == types::END_OF_EVENT && body.is_empty() {
-            return self.write_open(stamp, true);
-        }
-        let first = *self.first_of.entry(stamp).or_insert(header.sequence);
-        let event = self.open.entry(first).or_insert_with(|| OpenEvent {
-            stamp,
-            records: Vec::new(),
-            since: Instant::now(),
-            since_byte: self.bytes_seen,
+        let header = event.records[0].header;
+        let time_ms = event.stamp.and_then(|stamp| {
+            let whole = stamp.seconds.checked_mul(1000)?;
+            whole.checked_add(stamp.millis.into())
         });
-        event.records.push(record.clone());
-        match header.kind {
-            types::PROCTITLE => self.write_open(stamp, true),
-            _ => Ok(()),
-        }
+        explain(self.sink.event(&Event {
+            text: &text,
+            time_ms,
+            class: match (header.origin, header.kind) {
+                (LOG_ORIGIN_SERVICES, LOG_TYPE_GAP) => Class::Gap,
+                _ => Class::Audit,
+            },
+        }))
     }
+}
 
-    fn give_up_while(&mut self, is_too_old: impl Fn(&OpenEvent) -> bool) -> io::Result<()> {
-        while let Some(oldest) = self.open.values().next().filter(|event| is_too_old(event)) {
-            self.write_open(oldest.stamp, false)?;
-        }
-        Ok(())
-    }
-
-    fn write_alone(&mut self, record: &Record) -> io::Result<()> {
-        json::write_event(&mut self.out, &self.epoch, slice::from_ref(record), true)
-    }
-
-    fn write_open(&mut self, stamp: Stamp, complete: bool) -> io::Result<()> {
-        let first = self.first_of.remove(&stamp);
-        match first.and_then(|first| self.open.remove(&first)) {
-            Some(event) => json::write_event(&mut self.out, &self.epoch, &event.records, complete),
-            None => Ok(()),
-        }
-    }
+/// A record's field, decoded. It is never one from inside a program's message.
+pub fn field(record: &Record, name: &str) -> Option<Vec<u8>> {
+    fields::Fields::of(record).value(name).map(Into::into)
 }
 
 fn explain(result: io::Result<()>) -> Result<()> {

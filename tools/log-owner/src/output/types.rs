@@ -9,10 +9,19 @@ use veil_abi::log::{
     LOG_TYPE_MODULE, LOG_TYPE_PATH,
 };
 
+pub const LOGIN: u16 = 1006;
+pub const TRUSTED_APP: u16 = 1121;
+pub const USER_TTY: u16 = 1124;
 pub const SYSCALL: u16 = 1300;
+pub const PATH: u16 = 1302;
+pub const CONFIG_CHANGE: u16 = 1305;
+pub const SOCKADDR: u16 = 1306;
+pub const CWD: u16 = 1307;
 pub const EXECVE: u16 = 1309;
 pub const END_OF_EVENT: u16 = 1320;
 pub const PROCTITLE: u16 = 1327;
+pub const FEATURE_CHANGE: u16 = 1328;
+pub const KERN_MODULE: u16 = 1330;
 
 /// The types that auditd 3.0 has names for, in runs of consecutive numbers.
 #[rustfmt::skip]
@@ -75,6 +84,12 @@ pub fn auditd_name(kind: u16) -> Cow<'static, str> {
         Some(&name) => name.into(),
         None => format!("UNKNOWN[{kind}]").into(),
     }
+}
+
+/// The number of the type that auditd has this name for.
+pub fn type_number(name: &str) -> Option<u16> {
+    let mut names = NAMES.iter();
+    names.find_map(|(&kind, &known)| (known == name).then_some(kind))
 }
 
 pub fn name(kind: u16) -> Cow<'static, str> {

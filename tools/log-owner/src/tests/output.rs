@@ -7,7 +7,7 @@ use veil_service::{Event, Service};
 
 use super::{TestVm, USER};
 use crate::fetch::{Fetcher, Keeper};
-use crate::output::{Format, Printer};
+use crate::output::{Format, Printer, Style};
 
 const SYSCALL: u16 = 1300;
 const PATH: u16 = 1302;
@@ -15,8 +15,22 @@ const EXECVE: u16 = 1309;
 const EOE: u16 = 1320;
 const PROCTITLE: u16 = 1327;
 
+fn ahead(vm: &mut TestVm, format: Format) -> String {
+    let (mut out, ahead, node) = (Vec::new(), true, None);
+    let style = Style {
+        format,
+        ahead,
+        node,
+    };
+    let mut fetcher = Fetcher::new(Printer::new(style, &mut out), Keeper::Nobody);
+    fetcher.attach(vm).unwrap();
+    fetcher.fetch(vm, Duration::ZERO).unwrap();
+    fetcher.close().unwrap();
+    String::from_utf8(out).unwrap()
+}
+
 fn events(vm: &mut TestVm) -> Vec<Value> {
-    let text = vm.fetch(Format::Jsonl);
+    let text = ahead(vm, Format::Jsonl);
     let lines = text.lines();
     lines.map(|l| serde_json::from_str(l).unwrap()).collect()
 }
@@ -29,7 +43,7 @@ fn raw_lines_are_auditds() {
     vm.record(EOE, 7, "");
     vm.record(USER, 8, "msg='caf\u{e9}\ntwo'");
     assert_eq!(
-        vm.fetch(Format::Audit),
+        ahead(&mut vm, Format::Audit),
         "type=UNKNOWN[1390] msg=audit(1700000000.050:7): veil=call\n\
          type=MQ_GETSETATTR msg=audit(1700000000.050:7): mqdes=3\n\
          type=USER msg=audit(1700000000.050:8): msg='caf\u{e9} two'\n"
@@ -145,7 +159,7 @@ fn a_patient_fetch_waits_for_the_result_of_a_call() {
     let (mut vm, mut out) = (TestVm::boot(1), Vec::new());
     let mut fetcher = Fetcher::new(Printer::new(Format::Jsonl, &mut out), Keeper::Nobody);
     fetcher.attach(&mut vm).unwrap();
-    for kind in [LOG_TYPE_CALL, SYSCALL, EOE] {
+    for kind in [PATH, SYSCALL, EOE] {
         vm.record(kind, 1, "");
         assert!(fetcher.fetch(&mut vm, Duration::MAX).unwrap());
     }

@@ -80,6 +80,8 @@ pub const STATUS_DENIED: u32 = 5;
 pub const STATUS_BUSY: u32 = 6;
 pub const STATUS_FULL: u32 = 7;
 pub const STATUS_TOO_LARGE: u32 = 8;
+/// The call must be recorded, and the protected log cannot take the record.
+pub const STATUS_LOG_FULL: u32 = 9;
 
 /// Why a call was refused. A refused call has changed nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +96,7 @@ impl Error {
     pub const BUSY: Self = Self(STATUS_BUSY);
     pub const FULL: Self = Self(STATUS_FULL);
     pub const TOO_LARGE: Self = Self(STATUS_TOO_LARGE);
+    pub const LOG_FULL: Self = Self(STATUS_LOG_FULL);
 }
 
 impl core::fmt::Display for Error {
@@ -107,6 +110,9 @@ impl core::fmt::Display for Error {
             Self::BUSY => "the service is busy",
             Self::FULL => "the service has no room left",
             Self::TOO_LARGE => "the request or its reply is too large",
+            Self::LOG_FULL => {
+                "the protected log cannot record it: trim the log, unless Linux has ended"
+            }
             Self(status) => return write!(f, "status {status}"),
         })
     }

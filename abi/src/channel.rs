@@ -99,5 +99,36 @@ pub struct Call {
     pub call: U32,
 }
 
+/// A frame on the rescue port between the hypervisor and VMPL1, which proves nothing. It is shorter
+/// than any frame of the owner's. VMPL1 sends it back with `acknowledged` filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EndNote {
+    /// Sets the answer apart from whatever Linux has left on the line.
+    pub nonce: [u8; 8],
+    /// How Linux ended: one of the `LOG_END_` values. Only the port's first frame counts.
+    pub cause: u8,
+    /// 1 if no service waits for the owner any more.
+    pub acknowledged: u8,
+}
+
+/// What the launcher puts at the start of an offer's report, while it answers the rescue port
+/// itself. It stops Linux only for a peer that finishes that handshake. The peer then starts anew.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Doorplate {
+    /// [`DOORPLATE_MAGIC`], where a real report has its version.
+    pub magic: [u8; 8],
+    /// The image's launch digest, so that a peer who would refuse the VM need not stop it.
+    pub digest: [u8; 48],
+    /// 1 if the VM runs in the emulator.
+    pub emulated: u8,
+    /// 1 if its policy allows debugging.
+    pub debug: u8,
+}
+
+pub const DOORPLATE_MAGIC: [u8; 8] = *b"VEILDOOR";
+
+const _: () = assert!(size_of::<EndNote>() < size_of::<Header>());
 const _: () = assert!(size_of::<Header>() == 18 && size_of::<Offer>() == 1514);
 const _: () = assert!(size_of::<Proof>() == 210);

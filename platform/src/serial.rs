@@ -7,6 +7,7 @@ use crate::host::Refused;
 
 const FIFO_CONTROL: u16 = 2;
 const LINE_CONTROL: u16 = 3;
+const MODEM_CONTROL: u16 = 4;
 const LINE_STATUS: u16 = 5;
 const HAS_DATA: u8 = 0x01;
 const FIFO_EMPTY: u8 = 0x20;
@@ -23,6 +24,8 @@ impl Port {
         const EIGHT_BITS: u8 = 0x03;
         const FIFO_ON: u8 = 0xc1;
         ghcb.port_out(self.0 + LINE_CONTROL, EIGHT_BITS)?;
+        // Linux may have left the port in loopback mode, where no answer would get out.
+        ghcb.port_out(self.0 + MODEM_CONTROL, 0_u8)?;
         ghcb.port_out(self.0 + FIFO_CONTROL, FIFO_ON)
     }
 

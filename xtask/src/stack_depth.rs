@@ -27,13 +27,15 @@ const LAYERS: &[&[&str]] = &[
     &[
         "AnySlot>::observe",
         "AnySlot>::can_observe",
+        "AnySlot>::awaits_owner",
         "AnySlot>::id",
         "AnySlot>::name",
     ],
     &["Facilities as", "Gate>::", "FrameKeeper>::"],
     &["{{vtable.shim}}"],
     LOGGING,
-    // A value within a value within a message within a line.
+    // A value within a value within a message within its process's claim within a line.
+    FORMATTING,
     FORMATTING,
     FORMATTING,
     FORMATTING,

@@ -53,6 +53,25 @@ pub trait Service: Sized + Send + Sync + 'static {
     fn can_observe(&self) -> bool {
         true
     }
+
+    /// The same for an event that anyone can repeat, which must leave room for the others.
+    fn can_observe_routine(&self) -> bool {
+        self.can_observe()
+    }
+
+    /// Hears, once, that Linux has ended for good. `cause` is one of the `LOG_END_` values of
+    /// `veil_abi::log`, and may be only the hypervisor's claim.
+    fn observe_end(&self, _cause: u32) {
+        self.observe(&Event {
+            source: "host",
+            fields: format_args!("op=linux-stopped"),
+        });
+    }
+
+    /// Whether the service, after Linux has ended, still holds what the owner must fetch.
+    fn awaits_owner(&self) -> bool {
+        false
+    }
 }
 
 /// Something that happened at VMPL1 and belongs in the owner's records.
@@ -118,12 +137,19 @@ pub trait Host: Sync {
         false
     }
 
-    /// Tells every service of an event.
+    /// Tells every service of an event. During a call that Linux says a process caused, they hear
+    /// ` uid=N pid=N` after its fields.
     fn announce(&self, event: &Event<'_>);
 
     /// Whether an event would be kept now. Ask before an act that must not go unrecorded.
     fn can_announce(&self) -> bool {
         true
+    }
+
+    /// The same for an act that an unprivileged user can repeat. This says no sooner, so that such
+    /// acts leave room for the owner's.
+    fn can_announce_routine(&self) -> bool {
+        self.can_announce()
     }
 
     /// Stops the VM when the service returns: Linux gets no answer, to this call or any later one.

@@ -137,6 +137,9 @@ impl Enc {
             let signature = Signature::read_from_bytes(list).map_err(|_| Error::BAD_REQUEST)?;
             identity = signed(identity, &signature).ok_or(Error::DENIED)?;
         }
+        if !self.host.can_announce_routine() {
+            return Err(Error::LOG_FULL);
+        }
         self.announce(format_args!(
             "op=start enclave={} measurement={} flags={}",
             enclave.books.number,

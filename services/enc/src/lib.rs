@@ -212,6 +212,9 @@ impl Service for Enc {
             OWNER_PROVISION | OWNER_PROVISION_ROOT | OWNER_SET_STATE if role != Role::Owner => {
                 Err(Error::DENIED)
             }
+            OWNER_PROVISION | OWNER_PROVISION_ROOT if !self.host.can_announce() => {
+                Err(Error::LOG_FULL)
+            }
             OWNER_PROVISION => {
                 let (addressee, secret) = addressed()?;
                 self.store.lock().put_secret(&addressee, secret)?;

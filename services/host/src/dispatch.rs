@@ -7,8 +7,8 @@ use veil_abi::call::{BlockHeader, HOST_CHANNEL, HOST_STATUS, SERVICE_HOST};
 use veil_platform::cpu;
 use veil_service::{Error, Event, Host, Reply};
 
-use crate::ServiceHost;
 use crate::slot::Caller;
+use crate::{ServiceHost, process};
 
 impl ServiceHost {
     /// Gives the size of the reply.
@@ -36,6 +36,8 @@ impl ServiceHost {
     /// Answers a frame of the owner's channel, and gives the size of the answer.
     #[inline(never)]
     pub(crate) fn answer_frame(&self, frame: &mut [u8], answer: &mut [u8]) -> usize {
+        // What the owner does is not the act of the relay that carried it.
+        process::set(0, 0);
         self.channel.handle(
             frame,
             answer,
@@ -99,14 +101,16 @@ impl ServiceHost {
     }
 
     /// Announces the first refusals and then ever fewer, so that Linux cannot flood the log.
+    /// One that finds no room still counts in the total of the next.
     #[cold]
     pub(crate) fn note_refusal(&self, cpu: usize, header: &BlockHeader, error: Error) {
         const ALWAYS_ANNOUNCED: u64 = 32;
-        if matches!(error, Error::BUSY | Error::FULL) {
+        if matches!(error, Error::BUSY | Error::FULL | Error::LOG_FULL) {
             return;
         }
         let count = self.refusals.fetch_add(1, Ordering::Relaxed) + 1;
-        if count <= ALWAYS_ANNOUNCED || count.is_power_of_two() {
+        let is_due = count <= ALWAYS_ANNOUNCED || count.is_power_of_two();
+        if is_due && self.facilities.can_announce_routine() {
             let (service, call, status) = (header.service, header.call, error.0);
             self.facilities.announce(&Event {
                 source: "host",

@@ -1,15 +1,18 @@
 //! What services may ask for at any time.
 
+use core::fmt;
 use core::sync::atomic::{AtomicBool, Ordering};
 
 use hkdf::Hkdf;
 use sha2::Sha384;
 use spin::Once;
+use veil_abi::log::{LOG_END_LOG_FULL, LOG_END_STOPPED};
 use veil_channel::Identity;
 use veil_platform::{cpu, host};
 use veil_service::{Event, Host, Reason};
 use zeroize::Zeroizing;
 
+use crate::process;
 use crate::slot::Slots;
 
 pub struct Facilities {
@@ -41,6 +44,15 @@ impl Facilities {
 
     pub fn is_halted(&self) -> bool {
         self.halt.is_completed()
+    }
+
+    /// Answers no call of Linux from now on. Gives the cause, if a service halted Linux earlier.
+    pub fn shut_out_linux(&self) -> Option<u32> {
+        match self.halt.call_once(|| Reason::HostRefused) {
+            Reason::HostRefused => None,
+            Reason::LogFull => Some(LOG_END_LOG_FULL),
+            _ => Some(LOG_END_STOPPED),
+        }
     }
 
     /// A host that holds the VM stops only Linux at the first request, so one vCPU alone asks.
@@ -81,11 +93,22 @@ impl Host for Facilities {
     }
 
     fn announce(&self, event: &Event<'_>) {
-        self.slots.iter().for_each(|slot| slot.observe(event));
+        let tell = |fields: fmt::Arguments<'_>| {
+            let source = event.source;
+            (self.slots.iter()).for_each(|slot| slot.observe(&Event { source, fields }));
+        };
+        match process::get() {
+            Some([uid, pid]) => tell(format_args!("{} uid={uid} pid={pid}", event.fields)),
+            None => tell(event.fields),
+        }
     }
 
     fn can_announce(&self) -> bool {
         self.slots.iter().all(|slot| slot.can_observe())
+    }
+
+    fn can_announce_routine(&self) -> bool {
+        self.slots.iter().all(|slot| slot.can_observe_routine())
     }
 
     fn halt(&self, reason: Reason) {

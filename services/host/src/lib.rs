@@ -13,6 +13,7 @@ mod mailbox;
 #[cfg(all(target_os = "none", target_feature = "sse2"))]
 mod memory_functions;
 mod poller;
+mod process;
 mod rescue;
 mod slot;
 

@@ -15,7 +15,7 @@ use veil_platform::guest::GuestMemory;
 use veil_platform::handoff::handoff;
 use veil_service::{Error, Reason};
 
-use crate::ServiceHost;
+use crate::{ServiceHost, process};
 
 const STATE: usize = offset_of!(BlockHeader, state);
 const SIZE_AND_STATUS: usize = offset_of!(BlockHeader, reply_size);
@@ -89,6 +89,7 @@ impl ServiceHost {
             return Ok(false);
         }
         let header: BlockHeader = block.read(0)?;
+        process::set(header.uid, header.pid);
         let result = match check(&header) {
             Ok(size) => {
                 let request = &mut mailbox.request[..size];

@@ -1,11 +1,12 @@
 //! The owner's channel on the second serial port, for when Linux no longer runs.
 
-use veil_abi::channel::MAX_FRAME;
+use veil_abi::channel::{EndNote, MAX_FRAME};
+use veil_abi::log::LOG_END_NONE;
 use veil_platform::cpu;
 use veil_platform::ghcb::{self, Ghcb};
 use veil_platform::host::Refused;
 use veil_platform::serial::RESCUE;
-use veil_service::{Event, Host};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::ServiceHost;
 
@@ -16,28 +17,49 @@ impl ServiceHost {
     pub(crate) fn rescue(&self) -> ! {
         // Linux may have been stopped between posting a call and switching.
         self.answer_all();
-        self.facilities.announce(&Event {
-            source: "host",
-            fields: format_args!("op=linux-stopped"),
+        let known_cause = self.facilities.shut_out_linux();
+        // Another vCPU may be in the middle of a call, whose records belong before the end.
+        self.mailboxes.iter().for_each(|it| drop(it.lock()));
+        let mut end = Some(move |claim| {
+            let cause = known_cause.unwrap_or(claim);
+            (self.facilities.slots.iter()).for_each(|slot| slot.observe_end(cause));
         });
 
         let mut wire = self.rescue_buffer.lock();
         loop {
             // The log is lost when this VM ends, so no failure is a reason to give up.
-            _ = ghcb::with(|ghcb| self.serve_port(ghcb, &mut wire));
+            _ = ghcb::with(|ghcb| self.serve_port(ghcb, &mut wire, &mut end));
             cpu::sleep();
         }
     }
 
-    fn serve_port(&self, ghcb: &Ghcb, wire: &mut [u8]) -> Result<(), Refused> {
+    /// Calls `end` at the first frame, with the cause that the hypervisor claims in it.
+    fn serve_port(
+        &self,
+        ghcb: &Ghcb,
+        wire: &mut [u8],
+        end: &mut Option<impl FnOnce(u32)>,
+    ) -> Result<(), Refused> {
         RESCUE.init(ghcb)?;
         loop {
             let size = receive(ghcb, wire)?;
             // A frame that was cut or is too long is answered as an empty one is: with a refusal.
             let size = cobs::decode_in_place(&mut wire[..size]).unwrap_or(0);
+            let note = EndNote::read_from_bytes(&wire[..size]).ok();
+            if let Some(end) = end.take() {
+                end(note.map_or(LOG_END_NONE, |it| it.cause.into()));
+            }
             let mut mailbox = self.mailboxes[0].lock();
             let answer = mailbox.reuse_reply();
-            let size = self.answer_frame(&mut wire[..size.min(MAX_FRAME)], answer);
+            let size = match note {
+                Some(mut note) => {
+                    let awaited = self.facilities.slots.iter().any(|it| it.awaits_owner());
+                    note.acknowledged = (!awaited).into();
+                    answer[..size].copy_from_slice(note.as_bytes());
+                    size
+                }
+                None => self.answer_frame(&mut wire[..size.min(MAX_FRAME)], answer),
+            };
             let size = cobs::encode(&answer[..size], wire);
             for part in [&[DELIMITER], &wire[..size], &[DELIMITER]] {
                 RESCUE.write(ghcb, part)?;

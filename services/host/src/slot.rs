@@ -36,6 +36,9 @@ pub trait AnySlot: Sync {
     fn status(&self, report: &mut dyn FnMut(&str, &dyn fmt::Display));
     fn observe(&self, event: &Event<'_>);
     fn can_observe(&self) -> bool;
+    fn can_observe_routine(&self) -> bool;
+    fn observe_end(&self, cause: u32);
+    fn awaits_owner(&self) -> bool;
 }
 
 impl<S: Service> AnySlot for Slot<S> {
@@ -81,5 +84,19 @@ impl<S: Service> AnySlot for Slot<S> {
 
     fn can_observe(&self) -> bool {
         self.0.get().is_none_or(S::can_observe)
+    }
+
+    fn can_observe_routine(&self) -> bool {
+        self.0.get().is_none_or(S::can_observe_routine)
+    }
+
+    fn observe_end(&self, cause: u32) {
+        if let Some(service) = self.0.get() {
+            service.observe_end(cause);
+        }
+    }
+
+    fn awaits_owner(&self) -> bool {
+        self.0.get().is_some_and(S::awaits_owner)
     }
 }

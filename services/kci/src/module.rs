@@ -84,7 +84,7 @@ impl Module {
             }
             (Task::EndInit, Stage::Running) => self.code.init.area.give_back(),
             (Task::Release, _) => {
-                if !self.was_approved {
+                if !self.was_approved && context.facilities.host.can_announce_routine() {
                     self.identity
                         .announce_verdict("withdrawn", context.facilities);
                 }
@@ -95,7 +95,7 @@ impl Module {
         };
         let outcome = match outcome {
             Err(Stop::Refused(refusal)) => {
-                self.identity.announce_refusal(&refusal, context.facilities);
+                let refusal = self.identity.announce_refusal(refusal, context.facilities);
                 self.stage = Stage::Leaving(Some(refusal));
                 self.leave(context.facilities)
             }
@@ -168,8 +168,7 @@ impl Module {
             self.sites
                 .visit(|patch| link::set_site(patch, &mut self.code, context))?;
             if !context.facilities.host.can_announce() {
-                let detail = "the protected log has no room for the verdict";
-                return Err(Refusal::new(Cause::NoRoom, detail).into());
+                return Err(identity::no_room_for_verdict().into());
             }
             // Last, since a refusal wipes what was taken, and Linux needs this to back out.
             self.read_only.fill(offer, Contents::Kept)?;

@@ -40,7 +40,7 @@ impl Modules {
             let Some(index) = self.free_slot() else {
                 let detail = format_args!("kci holds {KCI_MAX_MODULES} modules already");
                 let refusal = Refusal::new(Cause::NoRoom, detail);
-                Identity::default().announce_refusal(&refusal, facilities);
+                let refusal = Identity::default().announce_refusal(refusal, facilities);
                 self.refusals += 1;
                 return Ok(job.progress(Err(refusal.into())));
             };

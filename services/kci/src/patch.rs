@@ -132,9 +132,11 @@ pub fn step(
     for (patch, instruction) in patches.clone().zip(&mut instructions) {
         *instruction = check(step, patch, kernel, modules).map_err(|verdict| {
             let KciPatch { address, target } = patch;
-            facilities.announce(format_args!(
-                "op=patch verdict={verdict} address={address:#x} target={target:#x}"
-            ));
+            if facilities.host.can_announce() {
+                facilities.announce(format_args!(
+                    "op=patch verdict={verdict} address={address:#x} target={target:#x}"
+                ));
+            }
             Error::DENIED
         })?;
     }

@@ -6,9 +6,9 @@ use zerocopy::IntoBytes;
 
 pub type Link = [u8; 48];
 
-/// The label under which checkpoints are signed. Its number is the version of the chain and of
-/// the records and checkpoints in it.
-pub const CHECKPOINT_LABEL: &str = "veil log checkpoint 1";
+/// The label under which checkpoints are signed. Its number is their version: firmware that signed
+/// under 1 gave a boot no end.
+pub const CHECKPOINT_LABEL: &str = "veil log checkpoint 2";
 
 /// The link before a boot's first record.
 pub fn first_link(epoch: &[u8; 16]) -> Link {

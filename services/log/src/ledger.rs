@@ -1,19 +1,14 @@
-//! Who gets the store's room, and the count of what got none.
+//! What goes into the store, and the count of what found no room.
 
-use core::fmt::{self, Write};
+use core::fmt;
 
-use veil_abi::log::{
-    LOG_FLAG_CUT, LOG_FLAG_EVENT, LOG_FULL_BLOCK, LOG_FULL_DROP, LOG_ORIGIN_LINUX,
-    LOG_ORIGIN_SERVICES, LOG_TYPE_CONFIG, LOG_TYPE_EVENT, LOG_TYPE_GAP, LogEntry, LogLoss,
-    LogPolicy, LogPosition, LogStatus,
-};
-use veil_service::{Error, Event, Reply};
+use veil_abi::log::*;
+use veil_service::{Error, Event};
 
 use crate::batch::Batch;
-use crate::store::Store;
-
-const MAX_RESERVE: usize = 1 << 20;
-const MAX_OWN_TEXT: usize = 1024;
+use crate::room::{Need, Room};
+use crate::store::{OVERHEAD, Store};
+use crate::text::{self, Text};
 
 #[derive(Clone, Copy)]
 enum Cause {
@@ -32,23 +27,31 @@ struct Losses {
 
 pub struct Ledger {
     pub store: Store,
-    /// Room that Linux's ordinary records cannot take. Gaps that readers ask for may use its first
-    /// quarter, changes to the rules its first half, and VMPL1's events all of it.
-    reserve: usize,
+    room: Room,
     /// Stays set until a trim, so that short records do not slip in among lost ones.
     full: bool,
+    share_used_up: bool,
     losses: [Losses; 2],
     time_ms: u64,
+    /// How Linux said that it would end, and how the boot has ended.
+    claimed_end: u32,
+    end: u32,
+    acknowledged: bool,
 }
 
 impl Ledger {
-    pub fn new(store: Store) -> Self {
+    /// VMPL1's records leave `promised` bytes of Linux's room alone.
+    pub fn new(store: Store, promised: usize) -> Self {
         Self {
-            reserve: MAX_RESERVE.min(store.size() / 16),
+            room: Room::new(store.size(), promised),
             store,
             full: false,
+            share_used_up: false,
             losses: Default::default(),
             time_ms: 0,
+            claimed_end: LOG_END_NONE,
+            end: LOG_END_NONE,
+            acknowledged: false,
         }
     }
 
@@ -56,11 +59,19 @@ impl Ledger {
         self.full
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.end != LOG_END_NONE
+    }
+
+    pub fn is_acknowledged(&self) -> bool {
+        self.acknowledged
+    }
+
     /// How many more bytes Linux's records may take.
     pub fn room(&self) -> usize {
         match self.full {
             true => 0,
-            false => (self.store.size() - self.reserve).saturating_sub(self.store.used()),
+            false => self.room.for_linux,
         }
     }
 
@@ -68,10 +79,10 @@ impl Ledger {
     pub fn append(&mut self, batch: Batch<'_>, when_full: u32) -> usize {
         self.time_ms = batch.header.time_ms;
         self.lose(Cause::Linux, batch.header.lost);
-        self.full = self.full || !self.write_gaps(self.reserve);
+        self.full = self.full || !self.write_gaps(Need::Linux);
         let mut taken = 0;
         for (entry, text) in batch {
-            self.full = self.full || !self.store_entry(entry, text, self.reserve);
+            self.full = self.full || !self.store_entry(entry, text, Need::Linux);
             match when_full {
                 _ if !self.full => {}
                 LOG_FULL_BLOCK => break,
@@ -83,27 +94,65 @@ impl Ledger {
         taken
     }
 
-    /// The margin is for what other vCPUs record before the asker does.
-    pub fn has_room_for_events(&self) -> bool {
-        self.store.size() - self.store.used() >= self.reserve / 4
+    pub fn hear(&mut self, report: &LogReport) -> Result<(), Error> {
+        if report.share_used_up > 1 || report.end > LOG_END_PANIC {
+            return Err(Error::BAD_REQUEST);
+        }
+        self.lose(Cause::Full, report.dropped);
+        self.share_used_up = report.share_used_up == 1;
+        if report.end != LOG_END_NONE {
+            self.claimed_end = report.end;
+        }
+        Ok(())
+    }
+
+    /// What other vCPUs record before the asker does comes out of the next need's room.
+    pub fn has_room_for(&self, need: Need) -> bool {
+        self.fits(need, OVERHEAD + text::MAX_SIZE)
     }
 
     pub fn record(&mut self, event: &Event<'_>) {
-        let fields = format_args!("veil=event source={} {}", event.source, event.fields);
-        if !(self.write_gaps(0) && self.write_own(LOG_TYPE_EVENT, LOG_FLAG_EVENT, fields, 0)) {
+        if !self.write_event(event, Need::Event) {
             self.lose_record(LOG_FLAG_EVENT);
         }
     }
 
     /// Lets a reader see losses that no later record has closed.
     pub fn close_gaps(&mut self) {
-        self.write_gaps(self.reserve * 3 / 4);
+        self.write_gaps(Need::Routine);
     }
 
     pub fn trim(&mut self, position: &LogPosition) -> Result<(), Error> {
         if self.store.trim(position)? {
-            self.full = !self.write_gaps(self.reserve);
+            self.room.refill(self.store.free());
+            self.full = !self.has_ended() && !self.write_gaps(Need::Linux);
+            self.share_used_up = false;
         }
+        Ok(())
+    }
+
+    /// Writes the boot's last record. `seen` is the cause that VMPL1 or the hypervisor gives.
+    pub fn close(&mut self, seen: u32) {
+        let end = match (self.claimed_end, seen) {
+            // An intruder must not hide a failed attack by claiming a clean end beforehand.
+            (_, LOG_END_VIOLATION) => seen,
+            (LOG_END_NONE, LOG_END_POWER_OFF..=LOG_END_CRASH) => seen,
+            (LOG_END_NONE, _) => LOG_END_CRASH,
+            (claimed, _) => claimed,
+        };
+        let fields = format_args!("op=linux-stopped cause={}", LOG_END_NAMES[end as usize]);
+        let source = "host";
+        if self.write_event(&Event { source, fields }, Need::End) {
+            self.end = end;
+        }
+    }
+
+    /// The link shows that the owner has read every record.
+    pub fn acknowledge(&mut self, position: &LogPosition) -> Result<(), Error> {
+        if !self.has_ended() || self.store.position(self.store.next())? != *position {
+            return Err(Error::BAD_REQUEST);
+        }
+        self.acknowledged = true;
         Ok(())
     }
 
@@ -113,27 +162,38 @@ impl Ledger {
             first: self.store.first(),
             next: self.store.next(),
             used: self.store.used() as u64,
-            capacity: (self.store.size() - self.reserve) as u64,
+            capacity: (self.store.size() - self.room.reserve) as u64,
             dropped: full.total,
             lost_in_linux: linux.total,
             unwritten: sum(full.unwritten, linux.unwritten),
             mode: policy.mode,
             when_full: policy.when_full,
-            pressure: self.full.into(),
-            end: 0,
+            pressure: (u32::from(self.full) * LOG_PRESSURE_FULL)
+                | (u32::from(self.share_used_up) * LOG_PRESSURE_SHARE),
+            end: self.end,
         }
     }
 
-    fn store_entry(&mut self, entry: LogEntry, text: &[u8], spare: usize) -> bool {
-        let LogEntry { kind, flags, .. } = entry;
-        self.store
-            .append(LOG_ORIGIN_LINUX, kind, flags, text, spare)
+    fn fits(&self, need: Need, size: usize) -> bool {
+        !self.has_ended() && self.room.fits(need, size, self.store.free())
+    }
+
+    fn add(&mut self, origin: u8, kind: u16, flags: u8, text: &[u8], need: Need) -> bool {
+        let fits = self.fits(need, OVERHEAD + text.len());
+        if fits {
+            self.room.take(need, OVERHEAD + text.len());
+            self.store.append(origin, kind, flags, text);
+        }
+        fits
+    }
+
+    fn store_entry(&mut self, entry: LogEntry, text: &[u8], need: Need) -> bool {
+        self.add(LOG_ORIGIN_LINUX, entry.kind, entry.flags, text, need)
     }
 
     /// Otherwise root could fill the store, delete the rules, and stay hidden after the gap.
     fn keep_change(&mut self, entry: LogEntry, text: &[u8]) {
-        let spare = self.reserve / 2;
-        if !(self.write_gaps(spare) && self.store_entry(entry, text, spare)) {
+        if !(self.write_gaps(Need::Change) && self.store_entry(entry, text, Need::Change)) {
             self.lose_record(entry.flags);
             self.losses[Cause::Full as usize].changes += 1;
         }
@@ -151,7 +211,7 @@ impl Ledger {
     }
 
     /// Says whether every loss is now in a gap record.
-    fn write_gaps(&mut self, spare: usize) -> bool {
+    fn write_gaps(&mut self, need: Need) -> bool {
         for (cause, name) in [(Cause::Full, "full"), (Cause::Linux, "linux")] {
             let LogLoss { records, events } = self.losses[cause as usize].unwritten;
             if (records, events) == (0, 0) {
@@ -161,7 +221,7 @@ impl Ledger {
             let fields = format_args!(
                 "veil=gap cause={name} changes={changes} records={records} events={events}"
             );
-            if !self.write_own(LOG_TYPE_GAP, 0, fields, spare) {
+            if !self.write_own(LOG_TYPE_GAP, 0, fields, need) {
                 return false;
             }
             let losses = &mut self.losses[cause as usize];
@@ -170,16 +230,16 @@ impl Ledger {
         true
     }
 
-    fn write_own(&mut self, kind: u16, flags: u8, fields: fmt::Arguments, spare: usize) -> bool {
-        let mut buffer = [0; MAX_OWN_TEXT];
-        let mut text = Reply::new(&mut buffer);
+    fn write_event(&mut self, event: &Event<'_>, need: Need) -> bool {
+        let fields = format_args!("veil=event source={} {}", event.source, event.fields);
+        self.write_gaps(need) && self.write_own(LOG_TYPE_EVENT, LOG_FLAG_EVENT, fields, need)
+    }
+
+    fn write_own(&mut self, kind: u16, flags: u8, fields: fmt::Arguments, need: Need) -> bool {
         let (seconds, millis) = (self.time_ms / 1000, self.time_ms % 1000);
-        let flags = match write!(text, "audit({seconds}.{millis:03}:0): {fields}") {
-            Ok(()) => flags,
-            Err(_) => flags | LOG_FLAG_CUT,
-        };
-        self.store
-            .append(LOG_ORIGIN_SERVICES, kind, flags, text.bytes(), spare)
+        let text = Text::of(format_args!("audit({seconds}.{millis:03}:0): {fields}"));
+        let flags = flags | (u8::from(text.is_cut) * LOG_FLAG_CUT);
+        self.add(LOG_ORIGIN_SERVICES, kind, flags, text.bytes(), need)
     }
 }
 

@@ -7,22 +7,23 @@
 mod batch;
 pub mod chain;
 mod ledger;
+mod room;
 pub mod settings;
 mod store;
+mod text;
 
 use core::fmt;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use spin::Mutex;
+use spin::{Mutex, MutexGuard};
 use veil_abi::call::{MAX_PAYLOAD, SERVICE_LOG};
-use veil_abi::log::{
-    LOG_APPEND, LOG_CHECKPOINT, LOG_FULL_DROP, LOG_FULL_HALT, LOG_MODE_BATCHED, LOG_POLICY,
-    LOG_READ, LOG_STATUS, LOG_TRIM, LogCheckpoint, LogLoss, LogPolicy, LogReceipt, LogStatus,
-};
+use veil_abi::log::*;
 use veil_service::{Error, Event, Host, Reason, Reply, Role, Service, Startup};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::batch::Batch;
 use crate::ledger::Ledger;
+use crate::room::Need;
 use crate::settings::{FULL_POLICIES, MODES, Settings};
 use crate::store::Store;
 
@@ -34,6 +35,7 @@ pub struct Log {
     host: &'static dyn Host,
     settings: Settings,
     ledger: Mutex<Ledger>,
+    owner_calls: AtomicU64,
 }
 
 impl Service for Log {
@@ -47,10 +49,12 @@ impl Service for Log {
             .ok_or("there is no memory for a store of log.size")?;
         let host = startup.host();
         let store = Store::new(memory, chain::first_link(&host.epoch()));
+        let promised = promised_room(&settings.policy);
         Ok(Self {
             host,
             settings,
-            ledger: Mutex::new(Ledger::new(store)),
+            ledger: Mutex::new(Ledger::new(store, promised)),
+            owner_calls: AtomicU64::new(0),
         })
     }
 
@@ -58,6 +62,7 @@ impl Service for Log {
         match call {
             LOG_POLICY => exactly(request).and_then(|()| reply.push(self.policy())),
             LOG_APPEND => reply.push(&self.append(Batch::check(request)?)?),
+            LOG_REPORT => self.open_ledger()?.hear(&exactly(request)?),
             _ => Err(Error::NO_CALL),
         }
     }
@@ -69,6 +74,14 @@ impl Service for Log {
         request: &[u8],
         reply: &mut Reply<'_>,
     ) -> Result<(), Error> {
+        match role {
+            Role::Reader => self.ledger.lock().store.keep_for_readers(),
+            Role::Owner => {
+                _ = self
+                    .owner_calls
+                    .fetch_add((call != LOG_OWNER_CALLS).into(), Relaxed)
+            }
+        }
         match call {
             LOG_STATUS => {
                 exactly::<()>(request)?;
@@ -83,8 +96,14 @@ impl Service for Log {
                 reply.push(message)?;
                 reply.push(&self.host.sign(chain::CHECKPOINT_LABEL, message))
             }
-            LOG_TRIM if role == Role::Owner => self.ledger.lock().trim(&exactly(request)?),
-            LOG_TRIM => Err(Error::DENIED),
+            LOG_TRIM | LOG_ACKNOWLEDGE | LOG_OWNER_CALLS if role != Role::Owner => {
+                Err(Error::DENIED)
+            }
+            LOG_TRIM => self.ledger.lock().trim(&exactly(request)?),
+            LOG_ACKNOWLEDGE => self.ledger.lock().acknowledge(&exactly(request)?),
+            LOG_OWNER_CALLS => {
+                exactly(request).and_then(|()| reply.push(&self.owner_calls.load(Relaxed)))
+            }
             _ => Err(Error::NO_CALL),
         }
     }
@@ -99,6 +118,11 @@ impl Service for Log {
         report("used", &status.used);
         report("records", &(status.next - status.first));
         report("lost", &total_loss(&status).records);
+        report("rules_count", &self.settings.rules_count);
+        if let Some(digits) = &self.settings.rules_sha256 {
+            report("rules_sha256", &str::from_utf8(digits).unwrap_or_default());
+        }
+        report("end", &LOG_END_NAMES[status.end as usize]);
     }
 
     fn observe(&self, event: &Event<'_>) {
@@ -106,7 +130,19 @@ impl Service for Log {
     }
 
     fn can_observe(&self) -> bool {
-        self.ledger.lock().has_room_for_events()
+        self.ledger.lock().has_room_for(Need::Act)
+    }
+
+    fn can_observe_routine(&self) -> bool {
+        self.ledger.lock().has_room_for(Need::Routine)
+    }
+
+    fn observe_end(&self, cause: u32) {
+        self.ledger.lock().close(cause);
+    }
+
+    fn awaits_owner(&self) -> bool {
+        !self.ledger.lock().is_acknowledged()
     }
 }
 
@@ -115,9 +151,15 @@ impl Log {
         &self.settings.policy
     }
 
+    /// The ledger, for a call of Linux. A hypervisor may run Linux after it has claimed its end.
+    fn open_ledger(&self) -> Result<MutexGuard<'_, Ledger>, Error> {
+        let ledger = Some(self.ledger.lock()).filter(|it| !it.has_ended());
+        ledger.ok_or(Error::DENIED)
+    }
+
     fn append(&self, batch: Batch<'_>) -> Result<LogReceipt, Error> {
         let when_full = self.policy().when_full;
-        let mut ledger = self.ledger.lock();
+        let mut ledger = self.open_ledger()?;
         let taken = ledger.append(batch, when_full);
         if when_full == LOG_FULL_HALT && ledger.is_full() {
             // The host may announce the halt.
@@ -125,12 +167,12 @@ impl Log {
             self.host.halt(Reason::LogFull);
             return Err(Error::FULL);
         }
-        let has_room = when_full == LOG_FULL_DROP || ledger.room() >= ROOM_FOR_BATCHES;
+        let has_room = ledger.room() >= promised_room(self.policy());
         let status = ledger.status(self.policy());
         Ok(LogReceipt {
             used: status.used,
             capacity: status.capacity,
-            trimmed: 0,
+            trimmed: ledger.store.trimmed(),
             lost: total_loss(&status).records,
             taken: taken as u32,
             may_batch: (self.policy().mode == LOG_MODE_BATCHED && has_room).into(),
@@ -144,6 +186,14 @@ impl Log {
             position: ledger.store.position(sequence)?,
             status: ledger.status(self.policy()),
         })
+    }
+}
+
+/// The room that Linux must have for a receipt to let it batch.
+fn promised_room(policy: &LogPolicy) -> usize {
+    match policy.mode == LOG_MODE_BATCHED && policy.when_full != LOG_FULL_DROP {
+        true => ROOM_FOR_BATCHES,
+        false => 0,
     }
 }
 

@@ -14,6 +14,9 @@ pub const FULL_POLICIES: [&str; 3] = ["drop", "block", "halt"];
 pub struct Settings {
     pub size: usize,
     pub policy: LogPolicy,
+    pub rules_count: u32,
+    /// Of the rule file's text, in hex.
+    pub rules_sha256: Option<[u8; 64]>,
 }
 
 impl Settings {
@@ -21,9 +24,9 @@ impl Settings {
         let size = number(setting("log.size"), 16 << 20, 1 << 20..=usize::MAX)
             .ok_or("log.size must be at least 1M")?;
         let policy = LogPolicy {
-            mode: choice(setting("log.mode"), &MODES)
+            mode: choice(setting("log.mode").unwrap_or("strict"), &MODES)
                 .ok_or("log.mode must be strict, polled or batched")?,
-            when_full: choice(setting("log.when_full"), &FULL_POLICIES)
+            when_full: choice(setting("log.when_full").unwrap_or("block"), &FULL_POLICIES)
                 .ok_or("log.when_full must be drop, block or halt")?,
             delay_ms: number(setting("log.delay_ms"), 10, 1..=60_000)
                 .ok_or("log.delay_ms must be from 1 to 60000")?,
@@ -34,7 +37,17 @@ impl Settings {
             rules_size: number(setting("log.rules_size"), 0, 0..=u32::MAX)
                 .ok_or("log.rules_size must be a number")?,
         };
-        Ok(Self { size, policy })
+        let rules_count = number(setting("log.rules_count"), 0, 0..=u32::MAX)
+            .ok_or("log.rules_count must be a number")?;
+        let rules_sha256 = setting("log.rules_sha256")
+            .map(|text| hash(text).ok_or("log.rules_sha256 must be 64 hexadecimal digits"))
+            .transpose()?;
+        Ok(Self {
+            size,
+            policy,
+            rules_count,
+            rules_sha256,
+        })
     }
 }
 
@@ -46,10 +59,13 @@ where
     range.contains(&value).then_some(value)
 }
 
-/// The first name is the default.
-fn choice(text: Option<&str>, names: &[&str]) -> Option<u32> {
-    let text = text.unwrap_or(names[0]);
+fn choice(text: &str, names: &[&str]) -> Option<u32> {
     Some(names.iter().position(|name| *name == text)? as u32)
+}
+
+fn hash(text: &str) -> Option<[u8; 64]> {
+    let digits: [u8; 64] = text.as_bytes().try_into().ok()?;
+    digits.iter().all(u8::is_ascii_hexdigit).then_some(digits)
 }
 
 fn call_set(list: &str) -> Option<[u8; 128]> {
@@ -63,7 +79,7 @@ fn call_set(list: &str) -> Option<[u8; 128]> {
 
 #[cfg(test)]
 mod tests {
-    use veil_abi::log::{LOG_FULL_DROP, LOG_FULL_HALT, LOG_MODE_BATCHED, LOG_MODE_STRICT};
+    use veil_abi::log::{LOG_FULL_BLOCK, LOG_FULL_HALT, LOG_MODE_BATCHED, LOG_MODE_STRICT};
 
     use super::*;
 
@@ -72,10 +88,10 @@ mod tests {
     }
 
     #[test]
-    fn the_default_is_strict_and_drops() {
+    fn the_default_is_strict_and_blocks() {
         let policy = with("", "").unwrap().policy;
         assert_eq!(policy.mode, LOG_MODE_STRICT);
-        assert_eq!((policy.when_full, policy.delay_ms), (LOG_FULL_DROP, 10));
+        assert_eq!((policy.when_full, policy.delay_ms), (LOG_FULL_BLOCK, 10));
     }
 
     #[test]
@@ -96,6 +112,8 @@ mod tests {
             ("log.delay_ms", "0"),
             ("log.spin_us", "-1"),
             ("log.strict_calls", "1,1024"),
+            ("log.rules_count", "many"),
+            ("log.rules_sha256", "abc"),
         ] {
             assert!(with(key, value).unwrap_err().starts_with(key));
         }

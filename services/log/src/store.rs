@@ -40,6 +40,10 @@ pub struct Store {
     index: &'static mut [[u8; 8]],
     first: Place,
     first_link: Link,
+    /// The owner has trimmed the records before this. Those from `first` on are kept for readers.
+    untrimmed: Place,
+    /// Trimmed records are kept while all records take no more than this.
+    keep_up_to: usize,
     /// The records before this have been read, and have their links.
     unread: Place,
     next: Place,
@@ -54,6 +58,8 @@ impl Store {
             index: index.as_chunks_mut().0,
             first: Place::default(),
             first_link,
+            untrimmed: Place::default(),
+            keep_up_to: 0,
             unread: Place::default(),
             next: Place::default(),
         }
@@ -71,16 +77,29 @@ impl Store {
         self.ring.0.len()
     }
 
+    /// Bytes of the records that are not trimmed.
     pub fn used(&self) -> usize {
-        (self.next.offset - self.first.offset) as usize
+        (self.next.offset - self.untrimmed.offset) as usize
     }
 
-    /// Adds a record if `spare` bytes will still be free after it.
-    #[must_use]
-    pub fn append(&mut self, origin: u8, kind: u16, flags: u8, text: &[u8], spare: usize) -> bool {
-        if self.used() + OVERHEAD + text.len() + spare > self.size() {
-            return false;
-        }
+    pub fn free(&self) -> usize {
+        self.size() - self.used()
+    }
+
+    /// Bytes of all the records that were ever trimmed.
+    pub fn trimmed(&self) -> u64 {
+        self.untrimmed.offset
+    }
+
+    /// From now on, trimmed records stay until the store is half full.
+    pub fn keep_for_readers(&mut self) {
+        self.keep_up_to = self.size() / 2;
+    }
+
+    /// Adds a record, which must fit in what is free.
+    pub fn append(&mut self, origin: u8, kind: u16, flags: u8, text: &[u8]) {
+        assert!(OVERHEAD + text.len() <= self.free());
+        self.forget_trimmed(self.next.after(text.len()).offset);
         let Place { sequence, offset } = self.next;
         let header = LogRecord {
             sequence,
@@ -95,7 +114,6 @@ impl Store {
         self.ring.write(offset, header.as_bytes());
         self.ring.write(offset + HEADER_SIZE as u64, text);
         self.next = self.next.after(text.len());
-        true
     }
 
     /// Gives as many whole records as fit, from `sequence` on.
@@ -132,15 +150,36 @@ impl Store {
     /// Frees the records before `position`, whose link shows that the caller means these records.
     /// Says whether any were freed.
     pub fn trim(&mut self, position: &LogPosition) -> Result<bool, Error> {
-        if position.sequence <= self.first.sequence {
+        if position.sequence <= self.untrimmed.sequence {
             return Ok(false);
         }
         let place = self.find(position.sequence)?;
         if self.link_before(place) != position.link {
             return Err(Error::BAD_REQUEST);
         }
-        (self.first, self.first_link) = (place, position.link);
+        self.untrimmed = place;
+        self.forget_trimmed(self.next.offset);
         Ok(true)
+    }
+
+    /// Lets trimmed records go, oldest first, until those up to the offset `end` may be kept.
+    fn forget_trimmed(&mut self, end: u64) {
+        let start = (end.saturating_sub(self.keep_up_to as u64)).min(self.untrimmed.offset);
+        if start <= self.first.offset {
+            return;
+        }
+        let mut place = match start == self.untrimmed.offset {
+            true => self.untrimmed,
+            false => self.first,
+        };
+        // Interrupts are off, so a long way is gone by the index.
+        while place.offset < start {
+            let ahead = (place.sequence + 1).next_multiple_of(INDEX_STEP);
+            let ahead = (ahead < self.untrimmed.sequence).then(|| self.indexed(ahead));
+            place = (ahead.filter(|it| it.offset <= start))
+                .unwrap_or_else(|| place.after(self.text_size(place)));
+        }
+        (self.first, self.first_link) = (place, self.link_before(place));
     }
 
     fn find(&self, sequence: u64) -> Result<Place, Error> {
@@ -153,15 +192,17 @@ impl Store {
         let indexed = sequence - sequence % INDEX_STEP;
         let mut place = self.first;
         if indexed > place.sequence {
-            place = Place {
-                sequence: indexed,
-                offset: u64::from_le_bytes(self.index[self.slot(indexed)]),
-            };
+            place = self.indexed(indexed);
         }
         while place.sequence < sequence {
             place = place.after(self.text_size(place));
         }
         Ok(place)
+    }
+
+    fn indexed(&self, sequence: u64) -> Place {
+        let offset = u64::from_le_bytes(self.index[self.slot(sequence)]);
+        Place { sequence, offset }
     }
 
     fn slot(&self, sequence: u64) -> usize {

@@ -4,7 +4,7 @@ use veil_abi::call::*;
 use veil_abi::channel;
 use veil_abi::kci::*;
 use veil_abi::layout::PAGE_SIZE;
-use veil_abi::log::{LOG_APPEND, LOG_READ, LOG_TRIM, LOG_TYPE_EVENT, LogEntry};
+use veil_abi::log::{LOG_APPEND, LOG_READ, LOG_REPORT, LOG_TRIM, LOG_TYPE_EVENT, LogEntry};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::cpu::Cpu;
@@ -138,7 +138,7 @@ impl Cpu<'_> {
             request.extend(entry.as_bytes().iter().chain(&self.noise(size)));
         }
         let call = match self.one_in(4) {
-            true => self.pick(&[0, 2, LOG_READ, LOG_TRIM]),
+            true => self.pick(&[0, LOG_REPORT, LOG_READ, LOG_TRIM]),
             false => LOG_APPEND,
         };
         let size = if self.one_in(8) {
@@ -148,7 +148,7 @@ impl Cpu<'_> {
         };
         let reply = self.service(SERVICE_LOG, call, &request[..size]);
         assert!(
-            reply.is_err() || call <= LOG_APPEND,
+            reply.is_err() || call <= LOG_REPORT,
             "Linux made the owner's call {call}"
         );
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering::Relaxed};
 
 use veil_abi::enc::gate::*;
 use veil_abi::enc::inside::{OP_MAP, OP_NEW_THREAD, VECTOR_OP};
@@ -35,6 +35,8 @@ pub struct Ram {
     pub flushes: Mutex<Vec<bool>>,
     /// How often the gate has looked for an interrupt. Every third look finds one.
     pub looks: AtomicU64,
+    /// 2 if the log has room for any event, 1 if not for routine ones, and 0 if for none.
+    pub log_room: AtomicU8,
     chip: u8,
 }
 
@@ -171,6 +173,14 @@ impl Host for Cpu {
 
     fn announce(&self, _: &Event<'_>) {}
 
+    fn can_announce(&self) -> bool {
+        self.0.log_room.load(Relaxed) >= 1
+    }
+
+    fn can_announce_routine(&self) -> bool {
+        self.0.log_room.load(Relaxed) >= 2
+    }
+
     fn halt(&self, reason: Reason) {
         panic!("halted: {reason:?}");
     }
@@ -223,6 +233,7 @@ impl Machine {
             holders: Mutex::new(vec![Holder::Linux; FRAMES as usize]),
             flushes: Mutex::default(),
             looks: AtomicU64::new(0),
+            log_room: AtomicU8::new(2),
             chip,
         })));
         let free = (1..FRAMES).map(|it| it * PAGE).collect();

@@ -260,3 +260,25 @@ fn a_secret_and_a_state_belong_to_one_measurement() {
         Err(Error::DENIED)
     );
 }
+
+#[test]
+fn what_the_log_cannot_record_is_refused_and_starts_are_refused_first() {
+    let mut machine = Machine::new();
+    let enclave = machine.build(0, b"code");
+    let secret = [1; size_of::<Addressee>() + 1];
+    for room in 0..=2 {
+        let log_room = &machine.cpu.0.log_room;
+        log_room.store(room, std::sync::atomic::Ordering::Relaxed);
+        let refusal = |needed| (room < needed).then_some(Error::LOG_FULL);
+        for (call, request) in [
+            (OWNER_PROVISION, &secret[..]),
+            (OWNER_PROVISION_ROOT, &[room.min(1); 32]),
+        ] {
+            assert_eq!(
+                machine.owner_call(Role::Owner, call, request).err(),
+                refusal(1)
+            );
+        }
+        assert_eq!(machine.start(enclave, &[]).err(), refusal(2));
+    }
+}

@@ -3,7 +3,7 @@
 use alloc::string::String;
 use core::fmt::{self, Display};
 
-use veil_module::{Fingerprint, ModuleHash, Refusal};
+use veil_module::{Cause, Fingerprint, ModuleHash, Refusal};
 
 use crate::Facilities;
 
@@ -28,16 +28,27 @@ impl Identity {
         facilities.announce(format_args!("op=module-load verdict={verdict} {self}"));
     }
 
-    pub fn announce_refusal(&self, refusal: &Refusal, facilities: &Facilities) {
+    /// Gives what Linux is to be told: no verdict, if the log has no room for it. Any user can
+    /// make Linux ask for a refused module again and again.
+    pub fn announce_refusal(&self, refusal: Refusal, facilities: &Facilities) -> Refusal {
+        if !facilities.host.can_announce_routine() {
+            return no_room_for_verdict();
+        }
         let verdict = refusal.cause.keyword();
         facilities.announce(format_args!(
             "op=module-load verdict={verdict} {self} reason=\"{refusal}\""
         ));
+        refusal
     }
 
     pub fn announce_unload(&self, facilities: &Facilities) {
         facilities.announce(format_args!("op=module-unload {self}"));
     }
+}
+
+pub fn no_room_for_verdict() -> Refusal {
+    let detail = "the protected log has no room for the verdict";
+    Refusal::new(Cause::NoRoom, detail)
 }
 
 impl Display for Identity {

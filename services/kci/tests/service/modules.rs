@@ -273,6 +273,8 @@ fn no_module_runs_without_its_verdict_in_the_log() {
     linux.set_log_full(true);
     let module = Load::check(&linux, &Elf::sample(), FIRST, &[]);
     assert_refused(module.link(&linux), ENOMEM, "protected log");
+    assert_refused(linux.check(b"unsigned"), ENOMEM, "protected log");
+    assert!(!linux.last_event().contains("op=module-load"));
     assert_eq!(linux.memory.frames().held(), held);
 
     linux.set_log_full(false);

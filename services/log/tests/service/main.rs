@@ -1,5 +1,8 @@
 //! The service as Linux and the owner see it.
 
+mod end;
+mod room;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
@@ -81,6 +84,10 @@ fn append_with(log: &Log, header: LogAppend, entries: &[u8]) -> Result<usize, Er
 
 fn append(log: &Log, entries: &[u8]) -> Result<usize, Error> {
     append_with(log, LogAppend::default(), entries)
+}
+
+fn report(log: &Log, report: LogReport) -> Result<(), Error> {
+    answer(|reply| log.call(LOG_REPORT, report.as_bytes(), reply)).map(drop)
 }
 
 fn ask(log: &Log, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
@@ -283,11 +290,11 @@ fn only_the_owner_trims_and_only_what_was_read() {
         let guess = ask(&log, LOG_TRIM, LogPosition { sequence, link }.as_bytes());
         assert_eq!(guess, Err(Error::BAD_REQUEST));
     }
-    assert_eq!(status(&log).first, 0);
+    let record_size = (LOG_RECORD_OVERHEAD + "one".len()) as u64;
+    assert_eq!(status(&log).used, 2 * record_size);
 
     ask(&log, LOG_TRIM, read.as_bytes()).unwrap();
-    assert_eq!(status(&log).first, 1);
-    assert_eq!(ask(&log, LOG_READ, &[0; 8]), Err(Error::BAD_REQUEST));
+    assert_eq!(status(&log).used, record_size);
 }
 
 #[test]

@@ -96,6 +96,9 @@ fn boot_config(
     boot.reader_key_count = config.keys.readers.0.len() as u8;
 
     let mut settings = config.settings();
+    if config.log.enabled {
+        settings.extend(linux.rules.settings());
+    }
     settings.extend(ovmf.map(|it| ovmf::setting(it).into()));
     inputs.0.push(format!("settings: {}", settings.join(" ")));
     for certificate in &linux.certificates {

@@ -14,6 +14,7 @@ mod modules;
 mod ovmf;
 mod pinning;
 mod project;
+mod rules;
 mod sealing_root;
 mod status;
 mod target;

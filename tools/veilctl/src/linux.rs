@@ -5,11 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use cpio::newc;
+use veil_abi::log::LOG_RULES_PATH;
 
 use crate::files;
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::guest::{self, Signatures};
 use crate::project::{Project, installed};
+use crate::rules::Rules;
 
 const DEFAULT_KERNEL: &str = "share/veil/guest/bzImage";
 /// Where the kernel finds the certificates when it checks modules itself.
@@ -33,11 +35,12 @@ pub struct BootFile {
 
 pub struct Linux {
     pub kernel: BootFile,
-    /// With the certificates, the signed modules and `guest.run` added. Empty if there is none.
+    /// With the certificates, the signed modules, the rules and `guest.run`. Empty if there is none.
     pub initrd: BootFile,
     /// Whether both come from the install tree.
     pub is_default: bool,
     pub certificates: Vec<Certificate>,
+    pub rules: Rules,
     /// Of the modules that were added.
     pub signatures: Option<Signatures>,
 }
@@ -48,6 +51,7 @@ impl Linux {
         let initrd = choose(project, &options.initrd, &guest.initrd);
         let is_default = options.kernel.is_none() && guest.kernel.is_none() && initrd.is_none();
         let mut linux = Self {
+            rules: Rules::of_project(project)?,
             kernel: load_kernel(project, &options.kernel)?,
             initrd: read(initrd, "share/veil/guest/initrd.img").context("initrd")?,
             is_default,
@@ -58,18 +62,24 @@ impl Linux {
         if project.exists() {
             linux.certificates = certificates::of_project(project)?;
         }
-        if (project.exists() && !linux.initrd.bytes.is_empty()) || !guest.run.is_empty() {
-            linux.complete_initrd(project)?;
+        let rules = linux.rules.to_bytes();
+        let needs_initrd = !guest.run.is_empty() || !rules.is_empty();
+        if (project.exists() && !linux.initrd.bytes.is_empty()) || needs_initrd {
+            linux.complete_initrd(project, rules)?;
         }
         Ok(linux)
     }
 
-    fn complete_initrd(&mut self, project: &Project) -> Result<()> {
+    fn complete_initrd(&mut self, project: &Project, rules: Vec<u8>) -> Result<()> {
         let config = &project.config;
         let mut entries = Vec::from(["etc", "etc/veil"].map(Entry::folder));
         if !config.guest.run.is_empty() {
             let script = config.guest.run.clone().into_bytes();
             entries.push(Entry::file("etc/veil/run", 0o755, script));
+        }
+        if !rules.is_empty() {
+            let name = LOG_RULES_PATH.trim_start_matches('/');
+            entries.push(Entry::file(name, 0o600, rules));
         }
         let certificates = self.certificates.iter().flat_map(|it| it.der.clone());
         entries.push(Entry::file(CERTIFICATES, 0o644, certificates.collect()));

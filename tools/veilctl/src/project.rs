@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::config::{Config, Override};
 
 pub const CONFIG_FILE: &str = "veil.toml";
+pub const RULES_FILE: &str = "audit.rules";
 pub const IMAGE_FILE: &str = "veil.igvm";
 pub const BOOT_FOLDER: &str = "veil.boot";
 pub const OWNER_KEY_FILE: &str = "keys/owner.key";

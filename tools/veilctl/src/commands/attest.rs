@@ -1,6 +1,7 @@
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use veil_abi::call::Role;
+use veil_abi::log::{LOG_END_NAMES, LOG_END_NONE};
 use veil_verifier::{Attested, Target};
 
 use super::enclave::{self, Listed};
@@ -8,6 +9,7 @@ use super::{print, say};
 use crate::modules::loaded::{self, Loaded};
 use crate::ovmf;
 use crate::project::ProjectOptions;
+use crate::rules::AttestedRules;
 use crate::status::Status;
 use crate::target::{Patience, TargetOptions, Vm};
 
@@ -43,10 +45,16 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     };
     let attested = connection.attested();
     let warnings = warnings(attested, &status);
+    let rules = AttestedRules::new(&status, vm.project());
     if options.json {
-        print_json(attested, role, &status, &modules, &enclaves, &warnings)?;
+        let mut report = to_json(attested, role, &status, &modules, &enclaves, &warnings);
+        report["rules"] = json!(rules);
+        print(report)?;
     } else {
         print_text(attested, role, &status, &modules)?;
+        if let Some(rules) = rules {
+            print(format_args!("rules     {rules}"))?;
+        }
         for enclave in &enclaves {
             print(format_args!("enclave   {enclave}"))?;
         }
@@ -70,12 +78,22 @@ fn is_locked(status: &Status) -> bool {
     status.get("kci", "locked") == Some("true")
 }
 
+/// The cause that Linux or the host gave, if Linux has stopped.
+fn end_of_linux(status: &Status) -> Option<&str> {
+    let running = LOG_END_NAMES[LOG_END_NONE as usize];
+    status.get("log", "end").filter(|end| *end != running)
+}
+
 fn has_host_access(status: &Status) -> bool {
     status.get("host", "access") != Some("false")
 }
 
 fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
     let warnings = [
+        (
+            end_of_linux(status).is_some(),
+            "Linux has stopped: only Veil's services still answer",
+        ),
         (
             attested.is_emulated(),
             "this is the emulator, which protects nothing from its host",
@@ -121,7 +139,9 @@ fn print_text(attested: &Attested, role: &str, status: &Status, modules: &[Loade
     let revocation = attested.revocation_list().map(|list| list.date());
     let revocation = revocation.map(|date| ("revoked", format!("no, by the list of {date}")));
     let provider = endorsement.provider().map(|name| ("provider", name));
-    for (name, value) in facts.into_iter().chain(provider).chain(revocation) {
+    let end = end_of_linux(status).map(|end| ("Linux", format!("has stopped ({end})")));
+    let extras = [provider, revocation, end].into_iter().flatten();
+    for (name, value) in facts.into_iter().chain(extras) {
         print(format_args!("{name:<9} {value}"))?;
     }
     for (service, values) in &status.0 {
@@ -147,16 +167,16 @@ fn print_text(attested: &Attested, role: &str, status: &Status, modules: &[Loade
     Ok(())
 }
 
-fn print_json(
+fn to_json(
     attested: &Attested,
     role: &str,
     status: &Status,
     modules: &[Loaded],
     enclaves: &[Listed],
     warnings: &[&str],
-) -> Result<()> {
+) -> Value {
     let (report, endorsement) = (attested.report(), attested.endorsement());
-    print(json!({
+    json!({
         "digest": hex::encode(attested.digest()),
         "epoch": hex::encode(attested.epoch()),
         "root": endorsement.root.name(),
@@ -176,6 +196,8 @@ fn print_json(
         "locked": is_locked(status),
         "modules": modules,
         "enclaves": enclaves,
+        "linux_stopped": end_of_linux(status).is_some(),
+        "end": end_of_linux(status),
         "warnings": warnings,
-    }))
+    })
 }

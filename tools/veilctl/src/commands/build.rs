@@ -48,6 +48,9 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     check_owner_key(&project)?;
     warn_of_idle_denials(&project, options.image.monitor());
     let linux = Linux::load(&project, &options.image.linux)?;
+    for warning in &linux.rules.warnings {
+        say(format_args!("warning: {warning}"));
+    }
     let built = image::build(&project, &linux, options.image.monitor())?;
     let output = options
         .output

@@ -8,12 +8,12 @@ use p384::SecretKey;
 use super::say;
 use crate::project::{
     CONFIG_FILE, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE,
-    ProjectOptions,
+    ProjectOptions, RULES_FILE,
 };
 use crate::sealing_root::{self, SEALING_ROOT_FILE};
-use crate::{config, files, keys, module_certificate};
+use crate::{config, files, keys, module_certificate, rules};
 
-const IGNORED: &str = "/keys/*.key\n/veil.boot/\n/veil.igvm\n/veil.initrd\n";
+const IGNORED: &str = "/keys/*.key\n/veil.boot/\n/veil.igvm\n/veil.initrd\n/veil.log/\n";
 
 /// Makes only what is missing, so a second run finishes one that was interrupted.
 pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
@@ -39,7 +39,12 @@ pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
         module_certificate::issue,
     )?;
     make(&folder.join(SEALING_ROOT_FILE), sealing_root::create)?;
-    for (name, text) in [(".gitignore", IGNORED), (CONFIG_FILE, config::TEMPLATE)] {
+    // A veil.toml that is there already may name other rules, or none.
+    let config = files::read_text(&folder.join(CONFIG_FILE));
+    let names_rules = config.map_or(true, |it| it.contains(&format!("\"{RULES_FILE}\"")));
+    let texts = [(".gitignore", IGNORED), (CONFIG_FILE, config::TEMPLATE)];
+    let rules = names_rules.then_some((RULES_FILE, rules::TEMPLATE));
+    for (name, text) in rules.into_iter().chain(texts) {
         make(&folder.join(name), |path| {
             files::create(path, text.as_bytes(), files::PUBLIC)
         })?;

@@ -1,6 +1,7 @@
 //! The table `[log]`.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use toml::Value;
@@ -11,9 +12,10 @@ use super::values::{Size, Within, plain_text};
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Log {
     pub enabled: bool,
+    rules: PathBuf,
     pub size: Size<1>,
     pub mode: Mode,
-    when_full: WhenFull,
+    pub when_full: WhenFull,
     batch_delay_ms: Within<1, 60_000>,
     spin_us: Within<0, 100_000>,
     strict_calls: BTreeSet<SystemCall>,
@@ -23,9 +25,10 @@ impl Default for Log {
     fn default() -> Self {
         Self {
             enabled: true,
+            rules: PathBuf::new(),
             size: Size(16 << 20),
             mode: Mode::Strict,
-            when_full: WhenFull::Drop,
+            when_full: WhenFull::Block,
             batch_delay_ms: Within(10),
             spin_us: Within(1000),
             strict_calls: BTreeSet::new(),
@@ -43,7 +46,7 @@ pub enum Mode {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum WhenFull {
+pub enum WhenFull {
     Drop,
     Block,
     Halt,
@@ -66,6 +69,11 @@ impl TryFrom<Value> for SystemCall {
 }
 
 impl Log {
+    /// The file of measured rules. An empty name turns them off, as does a log that is off.
+    pub fn rules(&self) -> Option<&Path> {
+        (self.enabled && !self.rules.as_os_str().is_empty()).then_some(&self.rules)
+    }
+
     pub(super) fn settings(&self) -> Vec<String> {
         if !self.enabled {
             return vec!["log.enabled=false".into()];

@@ -16,7 +16,7 @@ use veil_igvm::LaunchDigest;
 use veil_verifier::{KeyService, Tcb, printable};
 
 pub use self::kci::Kci;
-pub use self::log::{Log, Mode};
+pub use self::log::{Log, Mode, WhenFull};
 pub use self::overrides::Override;
 pub use self::values::OvmfChoice;
 use self::values::{CommandLine, Parsed, Readers, Settings, Size, Version};

@@ -46,10 +46,12 @@ fn version_1_keeps_its_meaning() {
 }
 
 #[test]
-fn the_template_has_the_defaults_but_for_host_access() {
+fn the_template_has_the_defaults_but_for_host_access_and_rules() {
     let bare = parse("version = 1", &[]).unwrap();
     assert!(bare.command_line().ends_with(" veil.host_access=0"));
-    assert_eq!(parse(TEMPLATE, &["guest.host_access=false"]).unwrap(), bare);
+    assert!(bare.settings().contains(&"log.when_full=block".into()));
+    let overrides = ["guest.host_access=false", "log.rules="];
+    assert_eq!(parse(TEMPLATE, &overrides).unwrap(), bare);
 }
 
 #[test]

@@ -71,6 +71,15 @@ impl<const LEAST: i64, const MOST: i64> TryFrom<i64> for Within<LEAST, MOST> {
 #[serde(try_from = "String")]
 pub struct CommandLine(pub String);
 
+impl CommandLine {
+    /// No later word turns it on again. Words after `--` are for init.
+    pub fn turns_audit_off(&self) -> bool {
+        let line = self.0.replace('"', "").to_ascii_lowercase();
+        let mut words = line.split(' ').take_while(|word| *word != "--");
+        words.any(|word| matches!(word, "audit=0" | "audit=off"))
+    }
+}
+
 impl TryFrom<String> for CommandLine {
     type Error = &'static str;
 

@@ -1,0 +1,165 @@
+//! The measured audit rules: from a file in auditctl's syntax to what the kernel loads.
+
+mod attested;
+mod field;
+mod line;
+mod names;
+mod rule;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use sha2::{Digest, Sha256};
+use veil_abi::log::{LOG_MAX_RULES, LOG_MAX_WATCHES};
+use veil_verifier::printable;
+
+pub use self::attested::AttestedRules;
+use self::line::{Change, Line};
+use self::rule::Rule;
+use crate::files;
+use crate::project::Project;
+
+/// What `veilctl init` writes.
+pub const TEMPLATE: &str = include_str!("template.rules");
+
+const MAX_FILE: usize = 1 << 20;
+
+/// The rules that are in force after a file's last line.
+#[derive(Debug, Default)]
+pub struct Rules {
+    /// In the order in which they are judged.
+    entries: Vec<Entry>,
+    /// Of the file as it was saved, in hex. There is none without a file.
+    pub sha256: Option<String>,
+    /// Of lines that will not do what they seem to.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    rule: Rule,
+    line_number: usize,
+    text: String,
+}
+
+impl Rules {
+    /// Compiles the file that `log.rules` names, if it names one.
+    pub fn of_project(project: &Project) -> Result<Self> {
+        let Some(name) = project.config.log.rules() else {
+            return Ok(Self::default());
+        };
+        let path = project.path(name);
+        let rules = Self::compile(&path, &files::read_small(&path).context("log.rules")?)?;
+        ensure!(
+            rules.entries.is_empty() || !project.config.guest.command_line.turns_audit_off(),
+            "guest.command_line turns auditing off, so the rules of log.rules would record \
+             nothing: remove its audit= word, or set log.rules to \"\""
+        );
+        Ok(rules)
+    }
+
+    fn compile(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let file = path.display();
+        ensure!(
+            bytes.len() <= MAX_FILE,
+            "{file}: a file of rules has at most {MAX_FILE} bytes"
+        );
+        let mut rules = Self {
+            sha256: Some(hex::encode(Sha256::digest(bytes))),
+            ..Self::default()
+        };
+        // A comment may be in any encoding. A file that was joined from others has marks within.
+        let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
+        for (number, text) in (1..).zip(text.split(['\n', '\r'])) {
+            let text = text.trim_start_matches('\u{feff}').trim();
+            let warnings = rules.apply(number, text);
+            let warnings = warnings.map_err(|cause| locate(path, number, text, &cause))?;
+            let located = warnings.iter().map(|it| format!("{file}:{number}: {it}"));
+            rules.warnings.extend(located);
+        }
+
+        let mut paths = BTreeSet::new();
+        for entry in &rules.entries {
+            paths.extend(entry.rule.paths());
+            if paths.len() > LOG_MAX_WATCHES {
+                let cause = anyhow!("the rules may name at most {LOG_MAX_WATCHES} paths");
+                return Err(locate(path, entry.line_number, &entry.text, &cause));
+            }
+        }
+        Ok(rules)
+    }
+
+    /// Does what a line says, and gives its warnings.
+    fn apply(&mut self, line_number: usize, text: &str) -> Result<Vec<String>> {
+        let Line { change, warnings } = Line::parse(text)?;
+        let entries = &mut self.entries;
+        let find = |rule: &Rule| entries.iter().position(|it| it.rule == *rule);
+        match change {
+            Change::None => {}
+            // Linux too keeps only the first of two equal rules.
+            Change::Add { rule, .. } if find(&rule).is_some() => {}
+            Change::Add { rule, in_front } => {
+                ensure!(
+                    entries.len() < LOG_MAX_RULES,
+                    "there may be at most {LOG_MAX_RULES} rules"
+                );
+                let entry = Entry {
+                    rule,
+                    line_number,
+                    text: text.into(),
+                };
+                entries.insert(if in_front { 0 } else { entries.len() }, entry);
+            }
+            Change::Delete(rule) => {
+                let place = find(&rule).context("no earlier line adds the rule to be deleted")?;
+                entries.remove(place);
+            }
+            Change::DeleteAll { key: None } => entries.clear(),
+            Change::DeleteAll { key: Some(key) } => entries.retain(|it| !it.rule.has_key(&key)),
+        }
+        Ok(warnings)
+    }
+
+    /// The file for the initrd. It is empty if there are no rules.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let rules = self.entries.iter().map(|it| it.rule.to_bytes());
+        rules.flatten().collect()
+    }
+
+    /// The line of each rule, safe to print.
+    fn lines(&self) -> Vec<String> {
+        self.entries.iter().map(|it| show(&it.text)).collect()
+    }
+
+    /// What the log service is told, as `key=value`.
+    pub fn settings(&self) -> Vec<String> {
+        let mut settings = vec![
+            format!("log.rules_size={}", self.to_bytes().len()),
+            format!("log.rules_count={}", self.entries.len()),
+        ];
+        settings.extend(
+            self.sha256
+                .iter()
+                .map(|it| format!("log.rules_sha256={it}")),
+        );
+        settings
+    }
+}
+
+/// `FILE:LINE: CAUSE`, and the start of the line itself.
+fn locate(file: &Path, number: usize, text: &str, cause: &anyhow::Error) -> anyhow::Error {
+    let start = |text: &str| show(&text[..text.floor_char_boundary(400)]);
+    let causes = Vec::from_iter(cause.chain().map(|it| start(&it.to_string())));
+    let (cause, text) = (causes.join(": "), start(text));
+    anyhow!("{}:{number}: {cause}\n  {number} | {text}", file.display())
+}
+
+fn show(text: &str) -> String {
+    let text = text.replace('\t', " ");
+    let pieces = text.split('\\').map(|it| printable(it.as_bytes()));
+    Vec::from_iter(pieces).join("\\")
+}
+
+#[cfg(test)]
+mod tests;

@@ -25,24 +25,36 @@ impl Device {
 
     /// Gives the size of the reply.
     pub fn call(&self, service: u32, call: u32, request: &[u8], reply: &mut [u8]) -> Result<usize> {
+        match self.try_call(service, call, request, reply) {
+            Err(Errno::PERM) => bail!("only the kernel may call this service"),
+            outcome => Ok(outcome??),
+        }
+    }
+
+    /// The same with no allocation. The outer error is Linux's, and the inner the service's.
+    pub fn try_call(
+        &self,
+        service: u32,
+        call: u32,
+        request: &[u8],
+        reply: &mut [u8],
+    ) -> Result<Result<usize, Error>, Errno> {
+        let size = |bytes: &[u8]| bytes.len().try_into().or(Err(Errno::MSGSIZE));
         let mut arguments = DeviceCall {
             service,
             call,
             request: request.as_ptr().expose_provenance() as u64,
-            request_size: request.len().try_into()?,
+            request_size: size(request)?,
+            reply_capacity: size(reply)?,
             reply: reply.as_mut_ptr().expose_provenance() as u64,
-            reply_capacity: reply.len().try_into()?,
             ..DeviceCall::default()
         };
         // SAFETY: this ioctl takes a `DeviceCall`, and stays within the two slices that it names.
-        match unsafe { ioctl(&self.0, Updater::<IOCTL_CALL, _>::new(&mut arguments)) } {
-            Err(Errno::PERM) => bail!("only the kernel may call this service"),
-            result => result?,
-        }
-        match arguments.status {
+        unsafe { ioctl(&self.0, Updater::<IOCTL_CALL, _>::new(&mut arguments)) }?;
+        Ok(match arguments.status {
             STATUS_OK => Ok(arguments.reply_size as usize),
-            status => Err(Error(status).into()),
-        }
+            status => Err(Error(status)),
+        })
     }
 
     /// Keeps the relay's own work out of the audit log.

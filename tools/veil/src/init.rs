@@ -1,11 +1,9 @@
 //! The guest's first process, once /init has mounted its file systems. With a root disk, systemd is
 //! the first process, and only the agent is left to do.
 //!
-//! Children are started and reaped on one thread, so that no status is taken from under another.
+//! Children whose status matters are started and reaped on one thread, so that none is taken from
+//! under another.
 
-use std::convert::Infallible;
-use std::fs;
-use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -13,12 +11,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::process::{
-    Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, kill_process_group, wait,
-};
+use rustix::process::{Pid, WaitOptions, WaitStatus, getpid, setsid, wait};
 use rustix::system::{RebootCommand, reboot};
 use signal_hook::consts::{SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
@@ -26,15 +22,13 @@ use veil_agent_protocol::{Control, Request};
 
 use crate::agent::{self, Session, Streams};
 use crate::complain;
+use crate::relay::Starter;
+use crate::shutdown::{self, AGENT_UNIT};
 
 /// The measured `guest.run`.
 const RUN_SCRIPT: &str = "/etc/veil/run";
-/// As /etc/veil/switch-root.sh names it.
-const AGENT_UNIT: &str = "veil-agent.service";
 /// How long a command may take over a signal from the host.
 const SIGNAL_GRACE: Duration = Duration::from_secs(2);
-/// A process that is stuck in the kernel must not keep the disks from being flushed.
-const KILL_GRACE: Duration = Duration::from_secs(10);
 
 pub enum Event {
     Signal(i32),
@@ -49,6 +43,7 @@ struct Init {
     run_script: Option<Pid>,
     session: Option<Session>,
     shutdown_asked: Arc<AtomicBool>,
+    relay: Starter,
 }
 
 pub fn run(with_agent: bool) -> Result<()> {
@@ -57,6 +52,8 @@ pub fn run(with_agent: bool) -> Result<()> {
         getpid().is_init(),
         "`veil init` runs only as the first process"
     );
+    // This sets its children apart from the kernel's threads, even while they exit.
+    let _ = setsid();
     let (sender, events) = mpsc::channel();
     let signals = Signals::new([SIGCHLD])?;
     let shutdown_asked = Arc::new(AtomicBool::new(false));
@@ -75,7 +72,9 @@ pub fn run(with_agent: bool) -> Result<()> {
         });
     }
 
-    let _ = start_relay()
+    let relay = Starter::default();
+    let _ = relay
+        .start()
         .context("cannot start the relay")
         .map_err(|it| complain(&it));
     let run_script = start_run_script().context("cannot start guest.run");
@@ -84,13 +83,14 @@ pub fn run(with_agent: bool) -> Result<()> {
         run_script: run_script.map_err(|it| complain(&it)).ok().flatten(),
         session: None,
         shutdown_asked,
+        relay,
     };
     events.iter().try_for_each(|event| init.handle(event))
 }
 
 pub fn run_as_service() -> Result<()> {
     ensure!(
-        fellows().is_some(),
+        shutdown::fellows().is_some(),
         "`veil agent` runs only as {AGENT_UNIT}"
     );
     let (sender, events) = mpsc::channel();
@@ -100,6 +100,7 @@ pub fn run_as_service() -> Result<()> {
         run_script: None,
         session: None,
         shutdown_asked: Arc::default(),
+        relay: Starter::default(),
     };
     thread::spawn(move || agent::listen(&sender).map_err(|it| complain(&it)));
     events.iter().try_for_each(|event| init.handle(event))
@@ -110,32 +111,6 @@ fn forward(mut signals: Signals, events: Sender<Event>) {
         let mut signals = signals.forever();
         signals.all(|it| events.send(Event::Signal(it)).is_ok())
     });
-}
-
-/// The other processes of the agent's unit, if this one is in it.
-fn fellows() -> Option<Vec<Pid>> {
-    let path = format!("/sys/fs/cgroup/system.slice/{AGENT_UNIT}/cgroup.procs");
-    let list = fs::read_to_string(path).ok()?;
-    let all = list
-        .lines()
-        .filter_map(|it| Pid::from_raw(it.parse().ok()?));
-    let (own, others): (Vec<_>, _) = all.partition(|&it| it == getpid());
-    (!own.is_empty()).then_some(others)
-}
-
-/// Returns once the relay listens, so that the owner's channel is up before any command runs.
-fn start_relay() -> Result<()> {
-    if Path::new(veil_abi::device::PATH).exists() {
-        let mut relay = Command::new("veil");
-        let mut relay = relay
-            .arg("relay")
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let announcement = relay.stdout.take().context("it has no output")?;
-        BufReader::new(announcement).skip_until(b'\n')?;
-    }
-    Ok(())
 }
 
 /// The host can type on the console, so the script gets no input.
@@ -156,9 +131,9 @@ impl Init {
     fn handle(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Signal(SIGCHLD) => self.reap(),
-            Event::Signal(SIGTERM) => match shut_down(RebootCommand::Restart)? {},
+            Event::Signal(SIGTERM) => self.shut_down(RebootCommand::Restart)?,
             Event::Signal(_) | Event::Host(Control::PowerOff) => {
-                match shut_down(RebootCommand::PowerOff)? {}
+                self.shut_down(RebootCommand::PowerOff)?
             }
             Event::Start(session, request, streams) => {
                 if let Err(status) = self.session.insert(session).start(&request, streams) {
@@ -200,64 +175,32 @@ impl Init {
     /// The VM ends with its command, and the host may cut the power as soon as it has the status.
     fn finish(&mut self, status: u8) {
         if let Some(session) = self.session.take() {
-            wind_down();
+            self.wind_down();
             // The end of `poweroff` itself may be seen before its signal.
             if !self.shutdown_asked.load(Ordering::SeqCst) {
                 session.finish(status);
             }
         }
     }
+
+    fn wind_down(&self) {
+        match getpid().is_init() {
+            true => shutdown::wind_down(|| self.relay.session()),
+            false => shutdown::wind_down_service(),
+        }
+    }
+
+    fn shut_down(&self, how: RebootCommand) -> Result<()> {
+        self.wind_down();
+        if !getpid().is_init() {
+            return Ok(shutdown::ask_systemd_to_power_off()?);
+        }
+        reboot(how)?;
+        Err(anyhow!("the kernel did not shut down"))
+    }
 }
 
 fn shell_status(status: WaitStatus) -> u8 {
     let killed = status.terminating_signal().map(|signal| 128 + signal);
     status.exit_status().or(killed).unwrap_or(255) as u8
-}
-
-fn shut_down(how: RebootCommand) -> Result<Infallible> {
-    wind_down();
-    reboot(how)?;
-    Err(anyhow!("the kernel did not shut down"))
-}
-
-/// Kills every other process, and leaves the disks clean.
-fn wind_down() {
-    if !getpid().is_init() {
-        return wind_down_service();
-    }
-    // The group of process 1 is how kill(2) says "everyone else".
-    let _ = kill_process_group(Pid::INIT, Signal::KILL);
-    let started = Instant::now();
-    while let Ok(reaped) = wait(WaitOptions::NOHANG)
-        && started.elapsed() < KILL_GRACE
-    {
-        if reaped.is_none() {
-            thread::sleep(Duration::from_millis(2));
-        }
-    }
-    let mounts = fs::read("/proc/mounts").unwrap_or_default();
-    if mounts
-        .split(|&it| it == b'\n')
-        .any(|mount| mount.starts_with(b"/dev/"))
-    {
-        let mut umount = Command::new("umount");
-        let _ = umount.args(["-a", "-r"]).stderr(Stdio::null()).status();
-    }
-    rustix::fs::sync();
-}
-
-/// The disk stays mounted under systemd's services, but a frozen file system is a clean one.
-fn wind_down_service() {
-    let started = Instant::now();
-    while let Some(others) = fellows().filter(|it| !it.is_empty())
-        && started.elapsed() < KILL_GRACE
-    {
-        for other in others {
-            let _ = kill_process(other, Signal::KILL);
-        }
-        thread::sleep(Duration::from_millis(2));
-    }
-    rustix::fs::sync();
-    let mut freeze = Command::new("fsfreeze");
-    let _ = freeze.args(["-f", "/"]).stderr(Stdio::null()).status();
 }

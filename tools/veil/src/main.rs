@@ -6,6 +6,7 @@ mod folders;
 mod init;
 mod relay;
 mod run;
+mod shutdown;
 mod sigpipe;
 mod status;
 

@@ -26,6 +26,7 @@ pub const DEB: Deb = Deb {
 };
 
 const UNIT: &str = "veil-relay.service";
+const SOCKET: &str = "veil-relay.socket";
 
 pub fn build(project: &Project) -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -36,8 +37,10 @@ pub fn build(project: &Project) -> Result<()> {
     // A link in the package enables the unit even where no installation script can run.
     let units = usr.join("lib/systemd/system");
     let wanted = units.join("sysinit.target.wants");
-    let unit = project.root.join("packaging").join(UNIT);
-    files::copy(&unit, &units.join(UNIT))?;
+    for name in [UNIT, SOCKET] {
+        let unit = project.root.join("guest/root/etc/veil").join(name);
+        files::copy(&unit, &units.join(name))?;
+    }
     files::create_folder(&wanted)?;
     symlink(format!("../{UNIT}"), wanted.join(UNIT))?;
 

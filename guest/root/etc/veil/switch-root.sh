@@ -43,10 +43,17 @@ if [ -d "$modules" ]; then
 	rm $kept/busybox
 fi
 
+units=$new/run/systemd/system
+mkdir -p $units/multi-user.target.wants $units/sysinit.target.wants
+cp /usr/bin/veil $kept/
+
+# These take the place of the guest tools' units, which may be older.
+sed 's|/usr/bin/veil|/run/veil/veil|' /etc/veil/veil-relay.service >$units/veil-relay.service
+cp /etc/veil/veil-relay.socket $units/
+ln -s ../veil-relay.service $units/sysinit.target.wants/
+
 # service NAME COMMAND: has systemd run it once the system is up.
 service() {
-	units=$new/run/systemd/system
-	mkdir -p $units/multi-user.target.wants
 	ln -s "../$1.service" $units/multi-user.target.wants/
 	cat >"$units/$1.service" <<-END
 		[Unit]
@@ -66,7 +73,6 @@ if [ -e /etc/veil/run ]; then
 	service veil-run '/bin/sh /run/veil/run'
 fi
 if [ "$1" = --agent ]; then
-	cp /usr/bin/veil $kept/
 	service veil-agent '/run/veil/veil agent'
 fi
 

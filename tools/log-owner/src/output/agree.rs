@@ -81,6 +81,8 @@ pub fn compare<'a>(entry: &[&'a Record], result: &[&'a Record]) -> Option<Agreem
     let result = Parsed(result.iter().filter(|r| is_plain(r)).map(parse).collect());
     let ahead = Parsed(entry.iter().map(parse).collect());
     let has_failed = syscall.value("success") == Some(b"no");
+    // A reader can start in the middle of an entry. The rest of it is then too little to judge.
+    let has_call = entry[0].header.kind == LOG_TYPE_CALL;
 
     let files = Files::of(&result);
     let argv = argv(&ahead, &result, has_failed);
@@ -98,18 +100,20 @@ pub fn compare<'a>(entry: &[&'a Record], result: &[&'a Record]) -> Option<Agreem
         let says = match *kind {
             LOG_TYPE_CALL => {
                 agreement.at_entry = task(fields, &syscall, &result, has_failed)?;
-                Says::TheSame
+                Some(Says::TheSame)
             }
-            LOG_TYPE_PATH => files.says(fields)?,
-            LOG_TYPE_ARGV => argv?,
-            LOG_TYPE_ADDRESS if fields.value("saddr") == address => Says::TheSame,
+            LOG_TYPE_PATH => files.says(fields),
+            LOG_TYPE_ARGV => argv,
+            LOG_TYPE_ADDRESS if fields.value("saddr") == address => Some(Says::TheSame),
             // Of the addresses of one sendmmsg, Linux keeps the last.
-            LOG_TYPE_ADDRESS if last_address == address => Says::Less,
-            LOG_TYPE_MODULE if fields.value("name") == module => Says::TheSame,
-            _ => return None,
+            LOG_TYPE_ADDRESS if last_address == address => Some(Says::Less),
+            LOG_TYPE_MODULE if fields.value("name") == module => Some(Says::TheSame),
+            _ => None,
         };
-        if says == Says::TheSame {
-            agreement.repeated.push(record);
+        match says {
+            Some(Says::TheSame) => agreement.repeated.push(record),
+            None if has_call => return None,
+            _ => {}
         }
     }
     Some(agreement)

@@ -1,170 +1,130 @@
+//! What is printed of records, with no service in between.
+
+mod entries;
+mod formats;
+mod holding;
+
 use std::time::Duration;
 
-use fastrand::Rng;
-use serde_json::{Value, json};
-use veil_abi::log::{LOG_TYPE_ADDRESS, LOG_TYPE_ARGV, LOG_TYPE_CALL};
-use veil_service::{Event, Service};
+use serde_json::Value;
+use veil_abi::log::{
+    LOG_FLAG_EVENT, LOG_ORIGIN_LINUX, LOG_TYPE_ADDRESS, LOG_TYPE_ARGV, LOG_TYPE_CALL,
+    LOG_TYPE_CONFIG, LOG_TYPE_MODULE, LOG_TYPE_PATH, LogRecord,
+};
 
-use super::{TestVm, USER};
-use crate::fetch::{Fetcher, Keeper};
-use crate::output::{Format, Printer, Style};
+use crate::output::{Format, Printer, Style, type_number};
+use crate::record::Record;
 
-const SYSCALL: u16 = 1300;
-const PATH: u16 = 1302;
-const EXECVE: u16 = 1309;
-const EOE: u16 = 1320;
-const PROCTITLE: u16 = 1327;
+const TASK: &str = "ppid=1 pid=9 auid=0 uid=0 gid=0 euid=0 suid=0 fsuid=0 egid=0 sgid=0 fsgid=0 \
+                    tty=pts0 ses=1 comm=\"sh\" exe=\"/bin/sh\" key=\"k\"";
 
-fn ahead(vm: &mut TestVm, format: Format) -> String {
-    let (mut out, ahead, node) = (Vec::new(), true, None);
-    let style = Style {
-        format,
-        ahead,
-        node,
-    };
-    let mut fetcher = Fetcher::new(Printer::new(style, &mut out), Keeper::Nobody);
-    fetcher.attach(vm).unwrap();
-    fetcher.fetch(vm, Duration::ZERO).unwrap();
-    fetcher.close().unwrap();
-    String::from_utf8(out).unwrap()
+/// The entry of a call, as a line for [`Log::of`].
+fn call(number: u32) -> String {
+    format!(
+        "CALL veil=call arch=c000003e entry_syscall={number} a0=1 a1=2 a2=3 a3=4 a4=5 a5=6 {TASK}"
+    )
 }
 
-fn events(vm: &mut TestVm) -> Vec<Value> {
-    let text = ahead(vm, Format::Jsonl);
+/// The result that agrees with [`call`].
+fn result(number: u32) -> String {
+    format!(
+        "SYSCALL arch=c000003e syscall={number} success=yes exit=0 a0=1 a1=2 a2=3 a3=4 items=1 {TASK}"
+    )
+}
+
+const TITLE: &str = "PROCTITLE proctitle=\"sh\"";
+
+#[derive(Default)]
+struct Log(Vec<Record>);
+
+impl Log {
+    fn of(lines: &[&str]) -> Self {
+        let mut log = Self::default();
+        log.add(7, lines);
+        log
+    }
+
+    /// Each line is a type and a body. A `!` before it makes the record an event by itself.
+    fn add(&mut self, serial: u32, lines: &[&str]) -> &mut Self {
+        for line in lines {
+            let (name, body) = line.split_once(' ').unwrap_or((line, ""));
+            let kind = match name.trim_start_matches('!') {
+                "CALL" => LOG_TYPE_CALL,
+                "NAME" => LOG_TYPE_PATH,
+                "ADDRESS" => LOG_TYPE_ADDRESS,
+                "ARGV" => LOG_TYPE_ARGV,
+                "MODULE" => LOG_TYPE_MODULE,
+                "REQUEST" => LOG_TYPE_CONFIG,
+                name => type_number(name).unwrap(),
+            };
+            let is_event = name.starts_with('!') || name == "SYSCALL";
+            let text = format!("audit(1700000000.050:{serial}): {body}");
+            self.push(
+                kind,
+                if is_event { LOG_FLAG_EVENT } else { 0 },
+                text.as_bytes(),
+            );
+        }
+        self
+    }
+
+    fn push(&mut self, kind: u16, flags: u8, text: &[u8]) {
+        let header = LogRecord {
+            sequence: self.0.len() as u64,
+            size: text.len() as u32,
+            kind,
+            flags,
+            origin: LOG_ORIGIN_LINUX,
+        };
+        let (text, link) = (text.into(), [0; 48]);
+        self.0.push(Record { header, text, link });
+    }
+
+    fn print(&self, style: impl Into<Style>) -> String {
+        let mut out = Vec::new();
+        let mut printer = Printer::new(style, &mut out);
+        printer.set_epoch([0xee; 16]).unwrap();
+        for record in &self.0 {
+            printer.print(record).unwrap();
+        }
+        printer.flush(Duration::ZERO).unwrap();
+        assert_eq!(printer.first_unprinted(), None);
+        String::from_utf8(out).unwrap()
+    }
+
+    /// The raw lines, as `TYPE SERIAL BODY`, with `|` for the separator.
+    fn raw(&self) -> Vec<String> {
+        let short = |line: &str| {
+            let line = line.strip_prefix("type=").unwrap();
+            let line = line.replace("msg=audit(1700000000.050:", "");
+            line.replacen("):", "", 1).replace('\x1d', "|")
+        };
+        self.print(Format::Audit).lines().map(short).collect()
+    }
+
+    fn json(&self) -> Vec<Value> {
+        parse(&self.print(Format::Jsonl))
+    }
+}
+
+fn ahead(format: Format) -> Style {
+    Style {
+        ahead: true,
+        ..format.into()
+    }
+}
+
+fn parse(text: &str) -> Vec<Value> {
     let lines = text.lines();
     lines.map(|l| serde_json::from_str(l).unwrap()).collect()
 }
 
-#[test]
-fn raw_lines_are_auditds() {
-    let mut vm = TestVm::boot(1);
-    vm.record(LOG_TYPE_CALL, 7, "veil=call");
-    vm.record(1315, 7, "mqdes=3 ");
-    vm.record(EOE, 7, "");
-    vm.record(USER, 8, "msg='caf\u{e9}\ntwo'");
-    assert_eq!(
-        ahead(&mut vm, Format::Audit),
-        "type=UNKNOWN[1390] msg=audit(1700000000.050:7): veil=call\n\
-         type=MQ_GETSETATTR msg=audit(1700000000.050:7): mqdes=3\n\
-         type=USER msg=audit(1700000000.050:8): msg='caf\u{e9} two'\n"
-    );
-}
-
-#[test]
-fn any_bytes_make_one_line_with_no_control_codes() {
-    let (mut vm, mut rng) = (TestVm::boot(1), Rng::with_seed(1));
-    let pieces: [&[u8]; 16] = [
-        b"\n",
-        b"\r",
-        b"\x1b[2J",
-        b"\x1d",
-        b"\0",
-        b"\x7f",
-        b"\xc2\x9b",
-        b"\xe2\x80\xa8",
-        b"\xff",
-        b" ",
-        b"=",
-        b"\"",
-        b"msg='",
-        b"'",
-        b" a1[1]=00 saddr=0200",
-        b"\ntype=UNKNOWN[1290] ",
-    ];
-    for serial in 0..300 {
-        let count = rng.usize(..[20, 1500][serial as usize % 2]);
-        let body: Vec<_> = (0..count).map(|_| pieces[rng.usize(..16)]).collect();
-        match serial % 3 {
-            0 => vm.append(rng.u16(1300..), 0, &body.concat()),
-            _ => vm.record([USER, EXECVE][rng.usize(..2)], serial, body.concat()),
-        }
-    }
-    for format in [Format::Audit, Format::Jsonl] {
-        let text = vm.fetch(format);
-        assert_eq!(text.lines().count(), 300);
-        assert!(text.bytes().all(|b| matches!(b, b'\n' | b' '..=b'~')));
-    }
-    for line in vm.fetch(Format::Audit).lines() {
-        assert!(!line.starts_with("type=UNKNOWN[1290]") && line.len() < 8970);
-    }
-    assert!(events(&mut vm).iter().all(|e| e["origin"] == "linux"));
-}
-
-#[test]
-fn json_joins_the_records_of_interleaved_events() {
-    let mut vm = TestVm::boot(1);
-    vm.record(LOG_TYPE_CALL, 1, "arch=c000003e entry_syscall=42 pid=9");
-    vm.record(
-        LOG_TYPE_ADDRESS,
-        1,
-        "saddr=020001BB0A0000010000000000000000",
-    );
-    vm.record(LOG_TYPE_CALL, 2, "arch=c000003e entry_syscall=59");
-    vm.record(
-        LOG_TYPE_ARGV,
-        2,
-        r#"argc=3 arg0="date" arg1="" arg2[0]=61C3"#,
-    );
-    vm.record(LOG_TYPE_ARGV, 2, r#"arg2[1]=A920 arg2[2]="z""#);
-    vm.record(
-        SYSCALL,
-        2,
-        r#"syscall=59 a0=10 exit=-2 comm="12" key=(null)"#,
-    );
-    vm.record(PATH, 2, "name=610AFF");
-    vm.record(PROCTITLE, 2, "proctitle=64617465002B2564");
-    vm.record(EOE, 2, "");
-
-    let [exec, connect] = &events(&mut vm)[..] else {
-        panic!("there should be two events");
+/// The types of each event's records.
+fn types(events: &[Value]) -> Vec<String> {
+    let of_event = |event: &Value| {
+        let records = event["records"].as_array().unwrap().iter();
+        let types: Vec<_> = records.map(|r| r["type"].as_str().unwrap()).collect();
+        types.join(" ")
     };
-    assert_eq!(exec["argv"], json!(["date", "", "a\u{e9} z"]));
-    assert_eq!(
-        [&exec["syscall"], &exec["time"]],
-        ["execve", "1700000000.050"]
-    );
-    let fields = |index: usize| &exec["records"][index]["fields"];
-    let expected = json!({ "syscall": 59, "a0": "10", "exit": -2, "comm": "12", "key": null });
-    assert_eq!(fields(3), &expected);
-    assert_eq!(fields(4)["name"], json!({ "hex": "610aff" }));
-    assert_eq!(fields(5)["proctitle"], json!(["date", "+%d"]));
-    assert_eq!([&exec["complete"], &connect["complete"]], [true, false]);
-    assert_eq!(connect["address"], "10.0.0.1:443");
-}
-
-#[test]
-fn json_keeps_what_is_not_a_field_and_what_a_message_imitates() {
-    let mut vm = TestVm::boot(1);
-    vm.record(USER, 1, "uid=5 msg='x' uid=0 \x1d\n'");
-    vm.record(USER, 2, "avc: denied a=1 a=2");
-    vm.log.observe(&Event {
-        source: "host",
-        fields: format_args!("op=refused"),
-    });
-    let events = events(&mut vm);
-    let record = |index: usize| &events[index]["records"][0];
-    assert_eq!(
-        record(0)["fields"],
-        json!({ "uid": 5, "msg": "x' uid=0 \x1d\n" })
-    );
-    assert_eq!(record(1)["text"], "avc: denied a=1 a=2");
-    assert_eq!(
-        [&events[2]["origin"], &record(2)["type"]],
-        ["vmpl1", "VEIL_EVENT"]
-    );
-}
-
-#[test]
-fn a_patient_fetch_waits_for_the_result_of_a_call() {
-    let (mut vm, mut out) = (TestVm::boot(1), Vec::new());
-    let mut fetcher = Fetcher::new(Printer::new(Format::Jsonl, &mut out), Keeper::Nobody);
-    fetcher.attach(&mut vm).unwrap();
-    for kind in [PATH, SYSCALL, EOE] {
-        vm.record(kind, 1, "");
-        assert!(fetcher.fetch(&mut vm, Duration::MAX).unwrap());
-    }
-    assert!(!fetcher.fetch(&mut vm, Duration::MAX).unwrap());
-    fetcher.close().unwrap();
-    let event: Value = serde_json::from_slice(&out).unwrap();
-    assert_eq!(event["records"].as_array().unwrap().len(), 2);
+    events.iter().map(of_event).collect()
 }

@@ -39,6 +39,7 @@ const DEBIAN_MODULES: [&str; 7] = [
 
 pub fn build(project: &Project) -> Result<()> {
     audit_tools(project)?;
+    audit_rules(project)?;
     python_environment(project)?;
     debian_guest(project)?;
     crate::programs::build(project)?;
@@ -96,6 +97,15 @@ fn audit_tools(project: &Project) -> Result<()> {
         files::write_with_mode(&wrapper, script.as_bytes(), files::EXECUTABLE)?;
     }
     Ok(())
+}
+
+/// The examples of Debian's auditd, such as the STIG's rules.
+fn audit_rules(project: &Project) -> Result<()> {
+    let debs = (project.sources.debs.clone()).map_or_else(|| initrd::download(project), Ok)?;
+    let unpacked = tempfile::tempdir()?;
+    apt::unpack(&apt::find(&debs, "auditd_", ".deb")?, unpacked.path())?;
+    let rules = unpacked.path().join("usr/share/doc/auditd/examples/rules");
+    files::mirror(&rules, &project.fixture("audit-rules"))
 }
 
 fn python_environment(project: &Project) -> Result<()> {

@@ -36,6 +36,16 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "share/zsh/site-functions/_veilctl"),
 ];
 
+/// Files of packaging/, and their places below the prefix.
+const WATCH_FILES: [(&str, &str); 3] = [
+    (
+        "veil-watch.service",
+        "lib/systemd/system/veil-watch.service",
+    ),
+    ("veil-watch.sysusers", "lib/sysusers.d/veil-watch.conf"),
+    ("watch.toml", "share/doc/veil/watch.toml"),
+];
+
 #[derive(clap::Args)]
 pub struct Contents {
     /// Save time: take veilctl unoptimised, and build no OVMF
@@ -123,6 +133,10 @@ fn stage(project: &Project, veilctl: &Path) -> Result<TempDir> {
     for (shell, place) in COMPLETIONS {
         let script = Command::new(&program).args(["completions", shell]).read()?;
         files::write(&out.join(place), script)?;
+    }
+
+    for (name, place) in WATCH_FILES {
+        files::copy(&project.root.join("packaging").join(name), &out.join(place))?;
     }
 
     let documents = out.join("share/doc/veil");

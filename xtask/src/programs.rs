@@ -1,4 +1,4 @@
-//! Unmodified programs for the tests of `veil run`: Debian's own, and two in target/veil-test/.
+//! Unmodified programs for the tests: Debian's own, and some in target/veil-test/.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -19,12 +19,39 @@ const PACKAGES: &[&str] = &[
     "python3",
     "sqlite3",
 ];
+/// rsyslog, its driver for TLS, and those of its libraries that not every Debian system has.
+const RSYSLOG: &[&str] = &["rsyslog", "rsyslog-openssl", "libestr0", "libfastjson4"];
 const GO: &str = "/usr/lib/go-1.19/bin/go";
 
 pub fn build(project: &Project) -> Result<()> {
     setup::packages(PACKAGES)?;
     files::copy(&nginx(project)?, &project.fixture("programs/nginx"))?;
+    rsyslog(project)?;
     go_server(project)
+}
+
+/// Only unpacked too. It runs with its own folder as the path of libraries and of modules.
+fn rsyslog(project: &Project) -> Result<()> {
+    let key = Key::new().bytes(RSYSLOG.join(" "));
+    let unpacked = cache::result(project, "source-rsyslog", &key, |out| {
+        Apt::new(project, None)?.download(RSYSLOG, out)?;
+        RSYSLOG
+            .iter()
+            .try_for_each(|name| apt::unpack(&apt::find(out, &format!("{name}_"), ".deb")?, out))
+    })?;
+    let out = project.fixture("rsyslog");
+    files::copy(
+        &initrd::locate(&unpacked, "sbin/rsyslogd")?,
+        &out.join("rsyslogd"),
+    )?;
+    let libraries = unpacked.join("usr/lib/x86_64-linux-gnu");
+    for name in files::list(&libraries)? {
+        files::copy(
+            &libraries.join(&name),
+            &out.join(name.file_name().unwrap_or_default()),
+        )?;
+    }
+    Ok(())
 }
 
 /// Only unpacked, since installing it would start a server.

@@ -1,84 +1,104 @@
 //! Moves records from the VM to the output and the archive.
 //!
 //! A record is printed, then committed to the archive or the cursor, and only then trimmed. So
-//! wherever this is killed, the next run finds in the VM all that the archive lacks.
+//! wherever this is killed, the next run finds in the VM all that the archive lacks. Alarms come
+//! before the commit too, so a kill can repeat one but never lose it.
 
-use std::collections::VecDeque;
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use veil_abi::call::Role;
-use veil_abi::log::{LogPosition, LogStatus};
+use veil_abi::log::{LOG_END_NONE, LogPosition, LogStatus};
 use veil_verifier::Error;
 
-use crate::archive::Writer;
-use crate::cursor::Cursor;
-use crate::output::Printer;
+use crate::alarm::{Kind, Sentry};
+use crate::keeper::Keeper;
+use crate::output::{Alarm, Printer};
 use crate::record::Record;
-use crate::vm::Vm;
+use crate::vm::{Place, TIMEOUT, Vm};
 
 /// How much is read between commits, each of which costs a signature and two syncs.
 const COMMIT_SIZE: usize = 1 << 20;
 
-/// What remembers the place from one run to the next.
-pub enum Keeper {
-    Nobody,
-    Cursor(Cursor),
-    Archive { archive: Writer, trim: bool },
-}
+pub const ONLY_THE_OWNER: &str =
+    "a reader's key may fetch the log, but only the owner's may trim it";
 
-pub struct Fetcher<W> {
-    printer: Printer<W>,
+pub struct Fetcher<'a> {
+    printer: Option<Printer<Box<dyn Write + 'a>>>,
     keeper: Keeper,
-    /// The boot, and the place up to which its records are committed.
-    committed: Option<([u8; 16], LogPosition)>,
+    /// Frees what is archived, and lets a VM go once its end is.
+    pub trims: bool,
+    pub sentry: Sentry<'a>,
+    committed: Option<Place>,
     /// The records read since then.
-    waiting: VecDeque<Record>,
-    losses_reported: u64,
+    waiting: Vec<Record>,
+    bytes_since_commit: usize,
+    needs_trim: bool,
 }
 
-impl<W: Write> Fetcher<W> {
-    pub fn new(printer: Printer<W>, keeper: Keeper) -> Self {
-        let committed = match &keeper {
-            Keeper::Nobody => None,
-            Keeper::Cursor(cursor) => cursor.start,
-            Keeper::Archive { archive, .. } => archive
-                .last_checkpoint()
-                .map(|checkpoint| (checkpoint.epoch, checkpoint.position)),
-        };
+impl<'a> Fetcher<'a> {
+    pub fn new(
+        printer: Option<Printer<Box<dyn Write + 'a>>>,
+        mut keeper: Keeper,
+        trims: bool,
+        mut sentry: Sentry<'a>,
+    ) -> Self {
+        if let Keeper::Folder(folder) = &mut keeper
+            && let Some(damage) = folder.damage.take()
+        {
+            sentry.raise(Kind::Archive, format!("{damage:#}"));
+        }
+        if let Some(last) = keeper.last_checkpoint() {
+            sentry.resume(&last.checkpoint.status);
+        }
         Self {
+            committed: keeper.start(),
             printer,
             keeper,
-            committed,
-            waiting: VecDeque::new(),
-            losses_reported: 0,
+            trims,
+            sentry,
+            waiting: Vec::new(),
+            bytes_since_commit: 0,
+            needs_trim: false,
         }
     }
 
-    /// Must come first on each connection. Says whether the VM is another boot than the last.
+    /// How far records are committed.
+    pub fn place(&self) -> Option<Place> {
+        self.committed
+    }
+
+    /// Must come first on each connection, and after an error. Says whether the boot before this
+    /// one has vanished without its end.
     pub fn attach(&mut self, vm: &mut dyn Vm) -> Result<bool> {
-        ensure!(
-            vm.role() == Role::Owner || !matches!(self.keeper, Keeper::Archive { trim: true, .. }),
-            "a reader's key may fetch the log, but only the owner's may trim it"
-        );
+        ensure!(vm.role() == Role::Owner || !self.trims, ONLY_THE_OWNER);
+        // Even with nothing new: the last run may have been killed just before its trim.
+        self.needs_trim = true;
         let epoch = vm.boot().epoch();
-        self.printer.set_epoch(epoch)?;
-        let previous = self.committed.filter(|(known, _)| *known != epoch);
-        if self.committed.is_none() || previous.is_some() {
-            self.start_at_oldest(vm)?;
-            self.losses_reported = 0;
-        }
-        if let Some((old_epoch, position)) = previous {
-            eprintln!(
-                "warning: the epoch has changed from {} to {}: the VM has restarted, \
-                 and any records of the old boot from {} on are gone",
-                hex::encode(old_epoch),
+        let previous = self.committed.filter(|it| it.epoch != epoch);
+        let vanished = previous.filter(|it| it.end == LOG_END_NONE);
+        if let Some(old) = vanished {
+            let message = format!(
+                "the VM's epoch has changed from {} to {}, and the old boot's end was not seen: \
+                 any of its records from {} on are gone",
+                hex::encode(old.epoch),
                 hex::encode(epoch),
-                position.sequence
+                old.position.sequence
             );
+            self.flush(Duration::ZERO)?;
+            self.print(|it| it.alarm(&Alarm::now(Kind::Vanished.name(), &message)))?;
+            self.sentry
+                .raise_once(Kind::Vanished, &hex::encode(old.epoch), message);
         }
-        Ok(previous.is_some())
+        self.print(|it| it.set_epoch(epoch))?;
+        if self.committed.is_none() || previous.is_some() {
+            self.sentry.begin_boot(epoch);
+            self.start_at_oldest(vm)?;
+        } else if self.keeper.is_archive() && self.keeper.last_checkpoint().is_none() {
+            self.start_at_oldest(vm)?;
+        }
+        Ok(vanished.is_some())
     }
 
     /// Fetches what the store holds now, and says whether any of it was new. The output may keep
@@ -86,31 +106,50 @@ impl<W: Write> Fetcher<W> {
     pub fn fetch(&mut self, vm: &mut dyn Vm, patience: Duration) -> Result<bool> {
         let mut status = vm.status()?;
         let has_news = self.read_position().sequence < status.next;
+        self.sentry.see_status(&status);
+        if status.end != LOG_END_NONE {
+            // The channel is now a slow serial line.
+            vm.set_timeout(TIMEOUT);
+        }
         while let Err(error) = self.fetch_until(vm, &status, patience) {
             if !matches!(error.downcast_ref(), Some(Error::Refused(_))) {
                 return Err(error);
             }
-            // A refusal is no fault if another client has trimmed meanwhile.
+            // A refusal is no fault if the store has freed those records meanwhile.
             let earlier = std::mem::replace(&mut status, vm.status()?);
             if status.first == earlier.first {
                 return Err(error);
             }
         }
-        self.report_losses(&status);
+        self.acknowledge(vm)?;
         Ok(has_news)
     }
 
-    /// Prints whatever is still kept back.
-    pub fn flush(&mut self) -> Result<()> {
-        self.printer.flush(Duration::ZERO)
+    /// Lets the VM go, if its end is in a whole archive.
+    pub fn acknowledge(&mut self, vm: &mut dyn Vm) -> Result<()> {
+        let place = self.committed();
+        if self.trims && place.end != LOG_END_NONE {
+            self.keeper.check_whole()?;
+            vm.acknowledge(&place.position)?;
+        }
+        Ok(())
+    }
+
+    /// Prints what has been kept back for longer than `patience`.
+    pub fn flush(&mut self, patience: Duration) -> Result<()> {
+        self.print(|it| it.flush(patience))
     }
 
     pub fn close(mut self) -> Result<()> {
-        self.flush()?;
-        match self.keeper {
-            Keeper::Archive { archive, .. } => archive.close(),
-            _ => Ok(()),
-        }
+        self.flush(Duration::ZERO)?;
+        self.keeper.close()
+    }
+
+    fn print(
+        &mut self,
+        action: impl FnOnce(&mut Printer<Box<dyn Write + 'a>>) -> Result<()>,
+    ) -> Result<()> {
+        self.printer.as_mut().map_or(Ok(()), action)
     }
 
     fn fetch_until(
@@ -120,33 +159,55 @@ impl<W: Write> Fetcher<W> {
         patience: Duration,
     ) -> Result<()> {
         if self.read_position().sequence < status.first {
-            self.skip_trimmed(vm, status.first)?;
+            self.start_at_oldest(vm)?;
         }
-        let mut size = 0;
         while self.read_position().sequence < status.next {
+            if self.bytes_since_commit >= COMMIT_SIZE {
+                self.commit(vm, status, Duration::MAX)?;
+            }
             for record in vm.read(self.read_position().sequence)? {
                 record.check_follows(&self.read_position()).context(
                     "the VM's log does not go on from the place where the last fetch ended",
                 )?;
-                self.printer.print(&record)?;
-                size += record.size();
-                self.waiting.push_back(record);
-            }
-            if size >= COMMIT_SIZE {
-                self.commit(vm, Duration::MAX)?;
-                size = 0;
+                self.print(|it| it.print(&record))?;
+                self.sentry.see_record(&record);
+                self.bytes_since_commit += record.size();
+                self.waiting.push(record);
             }
         }
-        self.commit(vm, patience)
+        // After the end no result can come, and a call that is short of room must not wait for one.
+        let cannot_wait =
+            status.end != LOG_END_NONE || (self.trims && status.pressure != 0 && self.is_stuck());
+        self.commit(
+            vm,
+            status,
+            if cannot_wait {
+                Duration::ZERO
+            } else {
+                patience
+            },
+        )
     }
 
-    fn committed(&self) -> ([u8; 16], LogPosition) {
+    /// Whether the output keeps back the very first record that could be trimmed.
+    fn is_stuck(&self) -> bool {
+        self.first_unprinted() == self.committed().position.sequence
+    }
+
+    fn first_unprinted(&self) -> u64 {
+        self.printer
+            .as_ref()
+            .and_then(Printer::first_unprinted)
+            .unwrap_or(u64::MAX)
+    }
+
+    fn committed(&self) -> Place {
         self.committed.expect("attach comes first")
     }
 
     fn read_position(&self) -> LogPosition {
-        let last_read = self.waiting.back().map(Record::end);
-        last_read.unwrap_or_else(|| self.committed().1)
+        let last_read = self.waiting.last().map(Record::end);
+        last_read.unwrap_or_else(|| self.committed().position)
     }
 
     fn start_at_oldest(&mut self, vm: &mut dyn Vm) -> Result<()> {
@@ -154,73 +215,75 @@ impl<W: Write> Fetcher<W> {
             let first = vm.status()?.first;
             match vm.checkpoint(first) {
                 Err(_) if vm.status()?.first != first => {}
+                Ok(start) if start.checkpoint.status.first != first => {}
                 start => break start?,
             }
         };
-        let (epoch, position) = (start.checkpoint.epoch, start.checkpoint.position);
-        match &mut self.keeper {
-            Keeper::Nobody => {}
-            Keeper::Cursor(cursor) => cursor.save(epoch, &position)?,
-            Keeper::Archive { archive, .. } => archive.begin_boot(vm, &start)?,
-        }
-        self.waiting.clear();
-        self.committed = Some((epoch, position));
-        Ok(())
-    }
-
-    fn skip_trimmed(&mut self, vm: &mut dyn Vm, first: u64) -> Result<()> {
-        let missed = format!("records {} to {}", self.read_position().sequence, first - 1);
-        if let Keeper::Archive { archive, .. } = &self.keeper {
-            bail!(
-                "{missed} were trimmed before they reached {}, so it cannot be continued; \
-                 they are in the archive that they were trimmed to",
-                archive.path().display()
+        let place = Place::of(&start.checkpoint);
+        let first = place.position.sequence;
+        let same_boot = self.committed.filter(|it| it.epoch == place.epoch);
+        let due = same_boot.map(|it| match self.keeper.is_archive() {
+            true => it.position.sequence,
+            false => self.read_position().sequence,
+        });
+        self.keeper.check_can_skip(due, first)?;
+        let missed = due.unwrap_or(0)..first;
+        // Someone who only now starts to read has missed nothing.
+        if !missed.is_empty() && (self.committed.is_some() || self.keeper.is_archive()) {
+            let message = format!(
+                "records {} to {} were trimmed before they were read here",
+                missed.start,
+                first - 1
             );
+            self.sentry.raise_once(Kind::Loss, "trimmed", message);
+            if self.committed.is_some() {
+                self.print(|it| it.gap(missed))?;
+            }
         }
-        eprintln!("warning: the owner trimmed {missed} before they were read here");
-        self.flush()?;
-        self.start_at_oldest(vm)
+        self.flush(Duration::ZERO)?;
+        self.sentry.see_status(&start.checkpoint.status);
+        self.sentry.see_end(place.end);
+        self.keeper.begin(vm, &start)?;
+        self.waiting.clear();
+        self.committed = Some(place);
+        Ok(())
     }
 
     /// Commits every record before the first that the output still keeps back.
-    fn commit(&mut self, vm: &mut dyn Vm, patience: Duration) -> Result<()> {
-        self.printer.flush(patience)?;
-        let unprinted = self.printer.first_unprinted().unwrap_or(u64::MAX);
+    fn commit(&mut self, vm: &mut dyn Vm, status: &LogStatus, patience: Duration) -> Result<()> {
+        self.flush(patience)?;
+        let unprinted = self.first_unprinted();
         let count = (self.waiting).partition_point(|record| record.header.sequence < unprinted);
-        if let Some(last) = count.checked_sub(1) {
-            let (epoch, end) = (self.committed().0, self.waiting[last].end());
-            match &mut self.keeper {
-                Keeper::Nobody => {}
-                Keeper::Cursor(cursor) => cursor.save(epoch, &end)?,
-                Keeper::Archive { archive, .. } => {
-                    let signed = vm.checkpoint(end.sequence)?;
-                    ensure!(
-                        signed.checkpoint.position == end,
-                        "the VM signed other records than it sent"
-                    );
-                    archive.add(self.waiting.range(..count), &signed)?;
-                }
+        let (records, before) = (&self.waiting[..count], self.committed());
+        let position = records.last().map_or(before.position, Record::end);
+        let mut place = Place::new(before.epoch, position, status);
+        if count > 0 || (before.end == LOG_END_NONE && place.end != LOG_END_NONE) {
+            let signed = self
+                .keeper
+                .is_archive()
+                .then(|| vm.checkpoint(position.sequence));
+            let signed = signed.transpose()?;
+            if let Some(signed) = &signed {
+                place = Place::of(&signed.checkpoint);
+                ensure!(
+                    place.position == position,
+                    "the VM signed other records than it sent"
+                );
+                self.sentry.see_losses(&signed.checkpoint.status);
             }
+            self.sentry.see_end(place.end);
+            self.keeper.advance(vm, records, &place, signed.as_ref())?;
             self.waiting.drain(..count);
-            self.committed = Some((epoch, end));
+            (self.committed, self.needs_trim) = (Some(place), true);
         }
-        // Even with nothing new: the last run may have been killed just before its trim.
-        if let Keeper::Archive { trim: true, .. } = self.keeper {
-            vm.trim(&self.committed().1)?;
+        self.bytes_since_commit = 0;
+        self.sentry.see_end(self.committed().end);
+        self.keeper.check_whole()?;
+        // After the end a trim makes room for nothing, and others may still want the records.
+        if self.trims && self.needs_trim && status.end == LOG_END_NONE {
+            vm.trim(&position)?;
+            self.needs_trim = false;
         }
         Ok(())
-    }
-
-    /// Gap records tell of losses in the output. This also covers those with no record yet.
-    fn report_losses(&mut self, status: &LogStatus) {
-        let lost = veil_log::total_loss(status);
-        // A store that stays full would otherwise repeat this at every poll.
-        if lost.records > self.losses_reported.saturating_mul(2) {
-            eprintln!(
-                "warning: this boot has lost {} records, of {} events; see `veilctl log status`",
-                lost.records, lost.events
-            );
-            self.losses_reported = lost.records;
-        }
     }
 }

@@ -1,87 +1,71 @@
-//! Fetches without end, and tells when that stops being possible.
+//! `log follow`: fetches until the boot ends, or until fetching stops being possible.
 
-use std::io::Write;
 use std::process::ExitCode;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, value_parser};
-use veil_verifier::{Connection, Error, Target};
 
+use crate::alarm::say;
 use crate::fetch::Fetcher;
+use crate::follower::{Follower, Limits, Round, is_refusal};
+use crate::vm::{Source, is_clean};
 
 const EXIT_ALARM: u8 = 3;
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// How long a call's result may take and still share a line of JSON with its entry.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Args)]
-pub struct Alarms {
+pub struct Options {
     /// Raise the alarm when the VM has not answered for this long
     #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = value_parser!(u32).range(1..))]
-    silence: u32,
-    /// After an alarm, go on instead of exiting
+    pub(crate) silence: u32,
+    /// Wait for the VM, and go on after its silence and after the end of each boot
     #[arg(long)]
-    keep_going: bool,
+    pub(crate) keep_going: bool,
 }
 
-pub fn run<W: Write>(
-    mut fetcher: Fetcher<W>,
-    alarms: &Alarms,
-    target: &dyn Target,
+/// Changed rules and losses do not end it: what follows them matters most.
+pub fn run<'a>(
+    source: &'a dyn Source,
+    fetcher: Fetcher<'a>,
+    options: &Options,
 ) -> Result<ExitCode> {
-    let silence = Duration::from_secs(alarms.silence.into());
-    // A wrong address or key is an error at the start, and silence only later.
-    let mut connection = Ok(target.connect(silence)?);
-    // When the VM last answered, unless that silence has had its alarm.
-    let mut last_heard = Some(Instant::now());
-    loop {
-        let error = match connection.map(|vm| stream(&mut fetcher, vm, alarms, &mut last_heard)) {
-            Ok(Ok(())) => break,
-            Ok(Err(error)) if error.downcast_ref().is_some_and(Error::is_link_failure) => error,
-            Ok(Err(error)) => return Err(error),
-            // An answer that fails attestation is not the VM's.
-            Err(error) => error,
-        };
-        fetcher.flush()?;
-        if let Some(heard) = last_heard.take_if(|heard| heard.elapsed() >= silence) {
-            let seconds = heard.elapsed().as_secs();
-            eprintln!("ALARM: the VM has been silent for {seconds} s: {error:#}");
-            if !alarms.keep_going {
-                break;
+    let silence = Duration::from_secs(options.silence.into());
+    let mut follower = Follower::new(
+        source,
+        fetcher,
+        Limits {
+            silence,
+            ..Limits::default()
+        },
+    );
+    let (mut has_answered, mut has_said_so, mut is_last_round) = (false, false, false);
+    let is_clean = loop {
+        let was_silent = follower.is_silent;
+        let round = follower.round()?;
+        let pause = round.pause();
+        match round {
+            Round::Attached { last_has_vanished } => {
+                has_answered = true;
+                is_last_round |= last_has_vanished && !options.keep_going;
             }
-        }
-        thread::sleep(POLL_INTERVAL);
-        connection = target.connect(silence);
-    }
-    fetcher.close()?;
-    Ok(EXIT_ALARM.into())
-}
-
-/// Returns without an error only to exit after an alarm.
-fn stream<W: Write>(
-    fetcher: &mut Fetcher<W>,
-    mut vm: Connection,
-    alarms: &Alarms,
-    last_heard: &mut Option<Instant>,
-) -> Result<()> {
-    if fetcher.attach(&mut vm)? {
-        eprintln!("ALARM: the VM's epoch has changed");
-        if !alarms.keep_going {
-            if let Err(error) = fetcher.fetch(&mut vm, Duration::ZERO) {
-                eprintln!("warning: the new boot's records were not all fetched: {error:#}");
+            _ if is_last_round => break false,
+            // A wrong address or key is an error at the start, and silence only later.
+            Round::Away(error) if !has_answered => {
+                if !options.keep_going || is_refusal(&error) {
+                    return Err(error);
+                }
+                if !std::mem::replace(&mut has_said_so, true) {
+                    say(format_args!("Waiting for the VM: {error:#}"));
+                }
             }
-            return Ok(());
+            Round::Silent if !options.keep_going => break false,
+            Round::Ended(end) if !options.keep_going => break is_clean(end),
+            Round::Fetched { .. } if was_silent => say(format_args!("The VM answers again.")),
+            _ => {}
         }
-    }
-    loop {
-        let had_news = fetcher.fetch(&mut vm, PATIENCE)?;
-        if last_heard.replace(Instant::now()).is_none() {
-            eprintln!("The VM answers again.");
-        }
-        if !had_news {
-            thread::sleep(POLL_INTERVAL);
-        }
-    }
+        thread::sleep(pause);
+    };
+    follower.fetcher.close()?;
+    Ok(if is_clean { 0 } else { EXIT_ALARM }.into())
 }

@@ -2,12 +2,14 @@
 
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use veil_abi::log::{LogLoss, LogStatus};
+use veil_abi::log::{LOG_PRESSURE_FULL, LOG_PRESSURE_SHARE, LogLoss, LogStatus};
 use veil_log::settings::{FULL_POLICIES, MODES};
 
 use crate::archive::BootSummary;
+use crate::history::History;
+use crate::vm::{Place, end_name};
 
 pub fn status(epoch: &[u8; 16], status: &LogStatus, as_json: bool) -> Result<()> {
     let mut out = io::stdout().lock();
@@ -31,58 +33,107 @@ pub fn status(epoch: &[u8; 16], status: &LogStatus, as_json: bool) -> Result<()>
             "records": next - first,
             "used": used,
             "capacity": capacity,
-            "full": status.pressure != 0,
+            "full": status.pressure & LOG_PRESSURE_FULL != 0,
+            "share_used_up": status.pressure & LOG_PRESSURE_SHARE != 0,
+            "end": end_name(status.end),
             "lost": losses_json(status),
         });
         return Ok(writeln!(out, "{report:#}")?);
     }
-    let percent = used * 100 / capacity;
-    let full = if status.pressure != 0 { ", full" } else { "" };
+    let linux = end_name(status.end).map_or("running".into(), |end| format!("stopped: {end}"));
     writeln!(out, "epoch      {epoch}")?;
+    writeln!(out, "Linux      {linux}")?;
     writeln!(out, "mode       {mode}")?;
     writeln!(out, "when full  {when_full}")?;
     writeln!(out, "records    {}", describe_range(first, next))?;
-    writeln!(
-        out,
-        "used       {used} of {capacity} bytes ({percent}%{full})"
-    )?;
+    writeln!(out, "used       {}", describe_use(status))?;
     writeln!(out, "lost       {}", describe_losses(status))?;
     Ok(())
 }
 
-pub fn archive(boots: &[BootSummary], as_json: bool) -> Result<()> {
+pub fn describe_use(status: &LogStatus) -> String {
+    let (used, capacity) = (status.used, status.capacity);
+    let note = |bit, words| {
+        if status.pressure & bit != 0 {
+            words
+        } else {
+            ""
+        }
+    };
+    format!(
+        "{used} of {capacity} bytes ({}%{}{})",
+        used * 100 / capacity,
+        note(LOG_PRESSURE_FULL, ", full"),
+        note(LOG_PRESSURE_SHARE, ", and a user's share is used up"),
+    )
+}
+
+/// Prints what the history holds, and fails if a part of it is missing.
+pub fn history(history: &History, as_json: bool) -> Result<()> {
     let mut out = io::stdout().lock();
+    let History {
+        boots,
+        faults,
+        files,
+    } = history;
+    let is_open = boots
+        .last()
+        .is_some_and(|it| end_name(Place::of(&it.last_checkpoint).end).is_none());
     if as_json {
         let boots: Vec<_> = boots.iter().map(boot_json).collect();
-        return Ok(writeln!(out, "{:#}", json!({ "boots": boots }))?);
-    }
-    for boot in boots {
-        let checkpoint = &boot.last_checkpoint;
-        let (status, next) = (&checkpoint.status, checkpoint.position.sequence);
-        writeln!(out, "epoch      {}", hex::encode(checkpoint.epoch))?;
-        writeln!(out, "digest     {}", hex::encode(boot.digest))?;
-        writeln!(out, "records    {}", describe_range(boot.first, next))?;
-        writeln!(out, "lost       {}", describe_losses(status))?;
-        if boot.first > 0 {
-            let trimmed = describe_range(0, boot.first);
-            writeln!(
-                out,
-                "earlier    {trimmed}, trimmed before this archive began"
-            )?;
+        let report = json!({ "boots": boots, "files": files, "open": is_open, "faults": faults });
+        writeln!(out, "{report:#}")?;
+    } else {
+        for (index, boot) in boots.iter().enumerate() {
+            describe_boot(&mut out, boot, index + 1 == boots.len())?;
         }
-        if status.next > next {
-            let later = describe_range(next, status.next);
-            writeln!(
-                out,
-                "later      {later}, already stored at the last checkpoint"
-            )?;
-        }
-        writeln!(out)?;
     }
-    Ok(writeln!(
-        out,
-        "The archive is whole, and signed by the attested VM."
-    )?)
+    ensure!(
+        faults.is_empty(),
+        "the history is not whole:\n  {}",
+        faults.join("\n  ")
+    );
+    if !as_json {
+        let extent = if is_open {
+            " up to its last checkpoint"
+        } else {
+            ""
+        };
+        writeln!(
+            out,
+            "The archive is whole{extent}, and signed by the attested VM."
+        )?;
+    }
+    Ok(())
+}
+
+fn describe_boot(out: &mut impl Write, boot: &BootSummary, is_last: bool) -> io::Result<()> {
+    let checkpoint = &boot.last_checkpoint;
+    let (status, next) = (&checkpoint.status, checkpoint.position.sequence);
+    let end = end_name(Place::of(checkpoint).end);
+    let so_far = if end.is_some() { "" } else { " until then" };
+    let end = end.unwrap_or(match (boot.promises_an_end, is_last) {
+        (false, _) => "unknown: this boot's firmware signs no end",
+        (true, true) => "open: the boot still ran at the last checkpoint",
+        (true, false) => "missing: the boot still ran at the last checkpoint",
+    });
+    writeln!(out, "epoch      {}", hex::encode(checkpoint.epoch))?;
+    writeln!(out, "digest     {}", hex::encode(boot.digest))?;
+    writeln!(out, "records    {}", describe_range(boot.first, next))?;
+    writeln!(out, "end        {end}")?;
+    writeln!(out, "lost       {}{so_far}", describe_losses(status))?;
+    if boot.first > 0 {
+        let earlier = describe_range(0, boot.first);
+        writeln!(out, "earlier    {earlier}, before this archive began")?;
+    }
+    if status.next > next {
+        let later = describe_range(next, status.next);
+        writeln!(
+            out,
+            "later      {later}, already stored at the last checkpoint"
+        )?;
+    }
+    writeln!(out)
 }
 
 fn boot_json(boot: &BootSummary) -> Value {
@@ -97,6 +148,8 @@ fn boot_json(boot: &BootSummary) -> Value {
         "link": hex::encode(position.link),
         "later": checkpoint.status.next.saturating_sub(position.sequence),
         "lost": losses_json(&checkpoint.status),
+        "end": end_name(Place::of(checkpoint).end),
+        "signs_its_end": boot.promises_an_end,
     })
 }
 

@@ -3,11 +3,14 @@
 mod archive;
 mod fetch;
 mod output;
+mod own;
 
-use std::cell::Cell;
 use std::io;
 use std::path::Path;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use veil_abi::call::Role;
@@ -20,14 +23,18 @@ use veil_service::{Event, Host, Reason, Reply, Service, Startup};
 use veil_verifier::Error;
 use zerocopy::IntoBytes;
 
+use crate::alarm::Sentry;
 use crate::archive::{BootSummary, Writer};
-use crate::fetch::{Fetcher, Keeper};
+use crate::fetch::Fetcher;
+use crate::history::{self, History};
+use crate::keeper::Keeper;
 use crate::output::{Format, Printer};
-use crate::vm::{Boot, Vm};
+use crate::vm::{Boot, Source, Vm};
 
 const USER: u16 = 1005;
 
 /// Stands for an attestation report: the tests take this key on trust.
+#[derive(Clone)]
 struct Key(PublicKey);
 
 impl Boot for Key {
@@ -78,13 +85,15 @@ impl Startup for &'static Signer {
     }
 }
 
+/// A connection to one boot. Its clones are other connections to the same.
+#[derive(Clone)]
 struct TestVm {
-    log: Log,
+    log: Arc<Log>,
     key: Key,
     role: Role,
     /// After this many more calls, the next one runs but its answer is lost, as are all later ones.
     answers_left: usize,
-    next_serial: Cell<u32>,
+    next_serial: Arc<AtomicU32>,
 }
 
 impl TestVm {
@@ -94,11 +103,11 @@ impl TestVm {
         let key = Key(*identity.public_key());
         let mut signer: &'static Signer = Box::leak(Box::new(Signer(identity)));
         Self {
-            log: Log::start(&mut signer).unwrap(),
+            log: Log::start(&mut signer).unwrap().into(),
             key,
             role: Role::Owner,
             answers_left: usize::MAX,
-            next_serial: Cell::new(1),
+            next_serial: Arc::new(1.into()),
         }
     }
 
@@ -126,14 +135,34 @@ impl TestVm {
 
     fn messages(&self, count: usize, size: usize) {
         for _ in 0..count {
-            let serial = self.next_serial.replace(self.next_serial.get() + 1);
+            let serial = self.next_serial.fetch_add(1, Ordering::Relaxed);
             self.record(USER, serial, format!("msg='{}'", "m".repeat(size)));
         }
     }
 
-    fn fetch_with(&mut self, format: Format, keeper: Keeper) -> Result<String> {
+    fn end(&self, cause: u32) {
+        self.log.observe_end(cause);
+    }
+
+    fn is_held(&self) -> bool {
+        self.log.awaits_owner()
+    }
+
+    /// The status, with no call that would count as an owner's.
+    fn used(&self) -> u64 {
+        let mut used = 0;
+        self.log.status(&mut |key, value| {
+            if key == "used" {
+                used = value.to_string().parse().unwrap();
+            }
+        });
+        used
+    }
+
+    fn fetch_with(&mut self, format: Format, keeper: Keeper, trim: bool) -> Result<String> {
         let mut out = Vec::new();
-        let mut fetcher = Fetcher::new(Printer::new(format, &mut out), keeper);
+        let printer = Printer::new(format, Box::new(&mut out) as Box<dyn io::Write>);
+        let mut fetcher = Fetcher::new(Some(printer), keeper, trim, Sentry::new(|_, _| {}));
         fetcher.attach(self)?;
         fetcher.fetch(self, Duration::ZERO)?;
         fetcher.close()?;
@@ -141,12 +170,11 @@ impl TestVm {
     }
 
     fn fetch(&mut self, format: Format) -> String {
-        self.fetch_with(format, Keeper::Nobody).unwrap()
+        self.fetch_with(format, Keeper::Nobody, false).unwrap()
     }
 
     fn fetch_into(&mut self, path: &Path, trim: bool) -> Result<String> {
-        let archive = Writer::open(path)?;
-        self.fetch_with(Format::Audit, Keeper::Archive { archive, trim })
+        self.fetch_with(Format::Audit, Keeper::File(Writer::open(path)?), trim)
     }
 }
 
@@ -163,6 +191,8 @@ impl Vm for TestVm {
         self.role
     }
 
+    fn set_timeout(&mut self, _: Duration) {}
+
     fn call(&mut self, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
         let mut buffer = vec![0; MAX_REPLY];
         let mut reply = Reply::new(&mut buffer);
@@ -174,15 +204,102 @@ impl Vm for TestVm {
     }
 }
 
-/// What the archive holds, and the serial of each of its records.
-fn verify(path: &Path) -> Result<(Vec<BootSummary>, Vec<u32>)> {
+/// An address at which one boot after another may answer.
+#[derive(Clone, Default)]
+struct Address(Arc<Mutex<(usize, Option<TestVm>)>>);
+
+impl Address {
+    fn of(vm: &TestVm) -> Self {
+        let address = Self::default();
+        address.set(Some(vm));
+        address
+    }
+
+    /// This also breaks all connections.
+    fn set(&self, vm: Option<&TestVm>) {
+        let mut state = self.0.lock().unwrap();
+        *state = (state.0 + 1, vm.cloned());
+    }
+}
+
+struct Link {
+    address: Address,
+    number: usize,
+    vm: TestVm,
+}
+
+impl Source for Address {
+    fn connect(&self, _: Duration) -> Result<Box<dyn Vm>> {
+        let (number, vm) = self.0.lock().unwrap().clone();
+        let vm = vm.ok_or(Error::Io(io::ErrorKind::ConnectionRefused.into()))?;
+        Ok(Box::new(Link {
+            address: self.clone(),
+            number,
+            vm,
+        }))
+    }
+}
+
+impl Vm for Link {
+    fn boot(&self) -> &dyn Boot {
+        &self.vm.key
+    }
+
+    fn evidence(&self) -> Vec<u8> {
+        self.vm.evidence()
+    }
+
+    fn role(&self) -> Role {
+        self.vm.role
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
+
+    fn call(&mut self, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
+        if self.address.0.lock().unwrap().0 != self.number {
+            return Err(Error::Io(io::ErrorKind::UnexpectedEof.into()));
+        }
+        self.vm.call(call, request)
+    }
+}
+
+/// What an archive or a folder holds, and the serial of each record from Linux.
+fn read_history(path: &Path, is_pruned: bool) -> Result<(History, Vec<u32>)> {
     let mut serials = Vec::new();
     let attest = |evidence: &[u8]| Ok(Key(evidence.try_into()?));
-    let boots = crate::archive::check(path, attest, |(_, record)| {
-        serials.push(record.split().0.unwrap_or_default().serial);
+    let history = history::check(path, is_pruned, attest, |(_, record)| {
+        serials.extend(record.split().0.map(|it| it.serial).filter(|it| *it != 0));
         Ok(())
     })?;
-    Ok((boots, serials))
+    Ok((history, serials))
+}
+
+/// The same, but it fails unless the history is whole.
+fn verify(path: &Path) -> Result<(Vec<BootSummary>, Vec<u32>)> {
+    let (history, serials) = read_history(path, false)?;
+    anyhow::ensure!(history.faults.is_empty(), history.faults.join("\n"));
+    Ok((history.boots, serials))
+}
+
+/// Stops a thread of the test even if the test fails.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+#[track_caller]
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(
+            started.elapsed() < Duration::from_secs(120),
+            "gave up waiting until {what}"
+        );
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 fn message(error: anyhow::Error) -> String {

@@ -8,7 +8,7 @@ use std::{io, iter};
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
 
-use crate::commands::{self, attest, build, call, doctor, init, key, measure, module, run};
+use crate::commands::{self, attest, build, call, doctor, init, key, measure, module, run, watch};
 use crate::config::Override;
 use crate::project::ProjectOptions;
 use crate::target::{TargetOptions, Vm};
@@ -52,6 +52,8 @@ enum Command {
         #[command(flatten)]
         target: TargetOptions,
     },
+    /// Archive the audit logs of many VMs, deliver them to files and syslog, and raise alarms
+    Watch(watch::Options),
     /// Encrypt and read protected directories, and keep their states
     #[command(subcommand)]
     Files(commands::files::Command),
@@ -116,6 +118,7 @@ impl Cli {
             Command::Measure(options) => measure::run(project, &options)?,
             Command::Attest(options) => attest::run(project, &options)?,
             Command::Call(options) => call::run(project, &options)?,
+            Command::Watch(options) => watch::run(project, &options)?,
             Command::Files(command) => commands::files::run(project, &command)?,
             Command::Enclave(command) => commands::enclave::run(project, &command)?,
             Command::Sandbox(command) => return commands::sandbox::run(project, &command),

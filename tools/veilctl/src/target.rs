@@ -1,11 +1,13 @@
 //! The VM that a command is to reach, and what it must prove.
 
-use std::cell::OnceCell;
 use std::env;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use p384::SecretKey;
+use veil_abi::call::Role;
 use veil_igvm::LaunchDigest;
 use veil_verifier::{
     Attested, Connection, Endpoint, Error, Expectations, Framing, KeyService, PeerKey, Target,
@@ -22,42 +24,42 @@ use crate::{files, keys};
 pub struct TargetOptions {
     /// Where the VM's channel is, as opened by `veilctl run --port`
     #[arg(long, value_name = "HOST:PORT", global = true, value_parser = parse_address)]
-    connect: Option<String>,
+    pub connect: Option<String>,
 
     /// That address is a rescue port: using it stops Linux for good
     #[arg(long, global = true)]
-    rescue: bool,
+    pub rescue: bool,
 
     /// The owner's or a reader's private key; by default keys/owner.key
     #[arg(long, value_name = "FILE", global = true)]
-    key: Option<PathBuf>,
+    pub key: Option<PathBuf>,
 
     /// The launch digest to expect; by default that of the project's image; may be repeated
     #[arg(long, value_name = "HEX", global = true)]
-    digest: Vec<LaunchDigest>,
+    pub digest: Vec<LaunchDigest>,
 
     /// Accept reports from Veil's emulator, which anyone can forge
     #[arg(long, global = true)]
-    trust_emulator: bool,
+    pub trust_emulator: bool,
 
     /// Accept a VM whose host can read and change its memory
     #[arg(long, global = true)]
-    allow_debug: bool,
+    pub allow_debug: bool,
 
     /// AMD's certificates in DER or PEM, if the host supplies none; may be repeated
     #[arg(long, value_name = "FILE", global = true)]
-    certs: Vec<PathBuf>,
+    pub certs: Vec<PathBuf>,
 
     /// Revocation lists in DER or PEM, to check the certificates against; may be repeated
     #[arg(long, value_name = "FILE", global = true)]
-    crl: Vec<PathBuf>,
+    pub crl: Vec<PathBuf>,
 
     /// Fetch missing certificates and the revocation list from "amd", or from a mirror's URL
     #[arg(long, value_name = "URL", global = true)]
-    key_service: Option<KeyService>,
+    pub key_service: Option<KeyService>,
 
     #[command(flatten)]
-    linux: LinuxOptions,
+    pub linux: LinuxOptions,
 }
 
 impl TargetOptions {
@@ -80,7 +82,7 @@ impl Patience {
     }
 }
 
-fn parse_address(text: &str) -> Result<String, &'static str> {
+pub fn parse_address(text: &str) -> Result<String, &'static str> {
     match text.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err("expected HOST:PORT, such as 127.0.0.1:7411"),
@@ -110,7 +112,16 @@ fn key_service_cache() -> Option<PathBuf> {
 pub struct Vm<'a> {
     project: Project,
     options: &'a TargetOptions,
-    expectations: OnceCell<Expectations>,
+    /// Worked out once, so that a rebuild does not change what a long command expects.
+    images: OnceLock<Images>,
+}
+
+/// The images that are accepted.
+struct Images {
+    digest: LaunchDigest,
+    others: Vec<LaunchDigest>,
+    /// What the first digest comes from.
+    inputs: Vec<String>,
 }
 
 impl<'a> Vm<'a> {
@@ -118,7 +129,7 @@ impl<'a> Vm<'a> {
         Ok(Self {
             project: Project::open_or_default(project)?,
             options,
-            expectations: OnceCell::new(),
+            images: OnceLock::new(),
         })
     }
 
@@ -128,15 +139,18 @@ impl<'a> Vm<'a> {
 
     /// An image that is known only by its digest may come from another config than the project's.
     pub fn expects_kci(&self, attested: &Attested) -> bool {
-        let own_digest = self.expectations.get().map(|it| it.digest);
+        let own_digest = self.images.get().map(|it| it.digest.0);
         self.options.digest.is_empty()
             && own_digest == Some(attested.digest())
             && self.project.config.kci.enabled
     }
 
-    fn work_out_expectations(&self) -> Result<Expectations> {
+    fn images(&self) -> Result<&Images> {
+        if let Some(known) = self.images.get() {
+            return Ok(known);
+        }
         let (options, policy) = (self.options, &self.project.config.policy);
-        let (digest, other_digests, inputs) = match &options.digest[..] {
+        let (digest, others, inputs) = match &options.digest[..] {
             [digest, others @ ..] => (*digest, others.to_vec(), vec!["--digest".into()]),
             [] => {
                 self.project.require().context("no --digest was given")?;
@@ -146,14 +160,36 @@ impl<'a> Vm<'a> {
                 (built.digest()?, others, built.inputs)
             }
         };
+        Ok(self.images.get_or_init(|| Images {
+            digest,
+            others,
+            inputs,
+        }))
+    }
+
+    fn key(&self) -> Result<SecretKey> {
+        match &self.options.key {
+            Some(path) => keys::read_private(path),
+            None => {
+                keys::read_private(&self.project.path(OWNER_KEY_FILE)).context("no --key was given")
+            }
+        }
+    }
+}
+
+impl Target for Vm<'_> {
+    /// Reads certificates and revocation lists anew, since they expire while a long command runs.
+    fn expectations(&self) -> Result<Expectations> {
+        let (options, policy) = (self.options, &self.project.config.policy);
+        let images = self.images()?;
         let lists = policy.crls.iter().map(|path| self.project.path(path));
         let lists = Vec::from_iter(lists.chain(options.crl.clone()));
         let key_service = policy.key_service.as_ref().map(|it| &it.0);
         let key_service = options.key_service.as_ref().or(key_service).cloned();
         Ok(Expectations {
-            digest: digest.0,
-            inputs,
-            other_digests: other_digests.iter().map(|it| it.0).collect(),
+            digest: images.digest.0,
+            inputs: images.inputs.clone(),
+            other_digests: images.others.iter().map(|it| it.0).collect(),
             trust_emulator: options.trust_emulator,
             allow_debug: options.allow_debug,
             minimum_tcb: policy.min_tcb,
@@ -163,24 +199,16 @@ impl<'a> Vm<'a> {
         })
     }
 
-    fn key(&self) -> Result<PeerKey> {
-        let key = match &self.options.key {
-            Some(path) => keys::read_private(path)?,
-            None => keys::read_private(&self.project.path(OWNER_KEY_FILE))
-                .context("no --key was given")?,
-        };
-        Ok(PeerKey::new(&key))
-    }
-}
-
-impl Target for Vm<'_> {
-    /// Worked out once, so that a rebuild does not change what a long command expects.
-    fn expectations(&self) -> Result<Expectations> {
-        if let Some(known) = self.expectations.get() {
-            return Ok(known.clone());
+    fn role(&self) -> Result<Option<Role>> {
+        let (key, known) = (self.key()?.public_key(), &self.project.config.keys);
+        let is_at =
+            |path: &PathBuf| keys::read_public(&self.project.path(path)).is_ok_and(|it| it == key);
+        // Another image may give the same key another role.
+        if !self.options.digest.is_empty() || !self.images()?.others.is_empty() {
+            return Ok(None);
         }
-        let expectations = self.work_out_expectations()?;
-        Ok(self.expectations.get_or_init(|| expectations).clone())
+        let reader = || known.readers.0.iter().any(is_at).then_some(Role::Reader);
+        Ok(is_at(&known.owner).then_some(Role::Owner).or_else(reader))
     }
 
     fn connect(&self, timeout: Duration) -> Result<Connection> {
@@ -195,7 +223,7 @@ impl Target for Vm<'_> {
         Ok(Connection::open(
             &endpoint,
             &self.expectations()?,
-            &self.key()?,
+            &PeerKey::new(&self.key()?),
             timeout,
         )?)
     }

@@ -16,6 +16,11 @@ pub trait Target {
     /// Needs neither the VM nor a private key.
     fn expectations(&self) -> anyhow::Result<Expectations>;
 
+    /// The role of its key, if that can be told without the VM.
+    fn role(&self) -> anyhow::Result<Option<Role>> {
+        Ok(None)
+    }
+
     /// May be called again, after a connection has ended.
     fn connect(&self, timeout: Duration) -> anyhow::Result<Connection>;
 }

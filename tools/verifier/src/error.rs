@@ -2,7 +2,7 @@ use std::io;
 use std::time::Duration;
 
 use veil_abi::call;
-use veil_channel::Failure;
+use veil_channel::{Failure, Refusal};
 
 use crate::{SigningKey, Tcb};
 
@@ -106,6 +106,14 @@ impl Error {
             self,
             Self::Unreachable { .. } | Self::Channel(_) | Self::Io(_)
         )
+    }
+
+    /// Whether another try may succeed with nothing changed on this side.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Channel(Failure::Version(_) | Failure::Refused(Refusal::UNKNOWN_KEY)) => false,
+            _ => self.is_link_failure(),
+        }
     }
 
     pub(crate) fn timed_out(limit: Duration) -> Self {

@@ -30,7 +30,7 @@ pub use report::{Report, SigningKey};
 pub use revocation::{RevocationList, read_revocation_lists};
 pub use tcb::Tcb;
 pub use text::printable;
-pub use transport::{Endpoint, Framing};
+pub use transport::{Endpoint, Framing, dial};
 pub use vault::{Vault, VaultOutput};
 pub use veil_abi::channel::{MAX_REPLY, MAX_REQUEST};
 pub use veil_channel::PeerKey;

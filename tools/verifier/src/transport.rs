@@ -146,7 +146,8 @@ impl Transport {
     }
 }
 
-fn dial(address: &str, timeout: Duration) -> io::Result<TcpStream> {
+/// Connects to the first address of `HOST:PORT` that answers within `timeout`.
+pub fn dial(address: &str, timeout: Duration) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("the name has no address");
     for address in address.to_socket_addrs()? {
         match TcpStream::connect_timeout(&address, timeout) {

@@ -1,18 +1,23 @@
 //! Verifies an archive in one pass, and names the first place that is wrong.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use veil_abi::log::{LogCheckpoint, LogPosition};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::{FRAME_BOOT, FRAME_CHECKPOINT, FRAME_RECORD, FrameHeader, HEADER_SIZE, Header};
+use super::{Frame, Frames, Previous, STATE_CONTINUED, STATE_WRITING};
 use crate::record::Record;
 use crate::vm::{Boot, SignedCheckpoint};
 
-const MAX_FRAME_SIZE: u32 = 1 << 20;
+/// What one file holds.
+pub struct Contents {
+    pub previous: Option<Previous>,
+    /// There is at least one.
+    pub boots: Vec<BootSummary>,
+    /// The history goes on in another file.
+    pub is_continued: bool,
+}
 
 /// What an archive holds of one boot.
 pub struct BootSummary {
@@ -20,6 +25,8 @@ pub struct BootSummary {
     /// The sequence number of its first record.
     pub first: u64,
     pub last_checkpoint: LogCheckpoint,
+    /// Its firmware signs the end of a boot.
+    pub promises_an_end: bool,
 }
 
 struct Section<B> {
@@ -31,7 +38,8 @@ struct Section<B> {
 }
 
 struct Checker<B> {
-    header: Header,
+    digest: [u8; 48],
+    previous: Option<Previous>,
     section: Option<Section<B>>,
     finished: Vec<BootSummary>,
 }
@@ -42,59 +50,46 @@ pub fn check<B: Boot>(
     path: &Path,
     attest: impl Fn(&[u8]) -> Result<B>,
     visit: impl FnMut(([u8; 16], Record)) -> Result<()>,
-) -> Result<Vec<BootSummary>> {
+) -> Result<Contents> {
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    check_file(&file, attest, visit).with_context(|| format!("{} fails its check", path.display()))
+    check_file(file, attest, visit).with_context(|| format!("{} fails its check", path.display()))
 }
 
 fn check_file<B: Boot>(
-    file: &File,
+    file: File,
     attest: impl Fn(&[u8]) -> Result<B>,
     mut visit: impl FnMut(([u8; 16], Record)) -> Result<()>,
-) -> Result<Vec<BootSummary>> {
-    let header = Header::read(file)?;
-    let size = file.metadata()?.len();
-    let mut input = BufReader::with_capacity(1 << 16, file);
-    let mut offset = input.seek(SeekFrom::Start(HEADER_SIZE))?;
+) -> Result<Contents> {
+    let mut frames = Frames::new(file, 0)?;
+    let header = frames.header;
     let mut checker = Checker {
-        header,
+        digest: header.digest,
+        previous: None,
         section: None,
         finished: Vec::new(),
     };
-    let mut body = Vec::new();
-    while offset < header.length {
-        let left = header.length.min(size) - offset;
-        let record = read_frame(&mut input, left, &mut body)
-            .and_then(|kind| checker.take(kind, &body, &attest))
+    while frames.has_more() {
+        let offset = frames.offset();
+        let record = (frames.read())
+            .and_then(|frame| checker.take(frame, &attest))
             .with_context(|| checker.place(offset))?;
         record.map_or(Ok(()), &mut visit)?;
-        offset += (size_of::<FrameHeader>() + body.len()) as u64;
     }
 
-    let place = checker.place(offset);
+    let place = checker.place(header.length);
     checker.end_section().context(place.clone())?;
     // A writer that was killed leaves frames that it had not committed yet.
     ensure!(
-        size == header.length || header.writing == 1,
+        frames.size == header.length || header.state == STATE_WRITING,
         "{place}: {} bytes follow the archive's end",
-        size - header.length
+        frames.size - header.length
     );
     ensure!(!checker.finished.is_empty(), "it holds nothing");
-    Ok(checker.finished)
-}
-
-/// Returns the frame's kind.
-fn read_frame(input: &mut impl Read, left: u64, body: &mut Vec<u8>) -> Result<u32> {
-    const CUT_OFF: &str = "the archive is cut off here";
-    let mut frame = FrameHeader::new_zeroed();
-    let left = left.checked_sub(size_of::<FrameHeader>() as u64);
-    let left = left.context(CUT_OFF)?;
-    input.read_exact(frame.as_mut_bytes())?;
-    ensure!(frame.size <= MAX_FRAME_SIZE, "the frame's size was changed");
-    ensure!(u64::from(frame.size) <= left, CUT_OFF);
-    body.resize(frame.size as usize, 0);
-    input.read_exact(body)?;
-    Ok(frame.kind)
+    Ok(Contents {
+        previous: checker.previous,
+        boots: checker.finished,
+        is_continued: header.state == STATE_CONTINUED,
+    })
 }
 
 impl<B: Boot> Checker<B> {
@@ -111,47 +106,41 @@ impl<B: Boot> Checker<B> {
 
     fn take(
         &mut self,
-        kind: u32,
-        mut body: &[u8],
+        frame: Frame,
         attest: impl Fn(&[u8]) -> Result<B>,
     ) -> Result<Option<([u8; 16], Record)>> {
-        match (kind, &mut self.section) {
-            (FRAME_BOOT, _) => {
-                let (start, evidence) = SignedCheckpoint::read_from_prefix(body)
-                    .ok()
-                    .context("the start of a boot is malformed")?;
-                self.begin_section(attest(evidence)?, &start)?;
+        match (frame, &mut self.section) {
+            (Frame::Previous(previous), None) if self.previous.is_none() => {
+                self.previous = Some(previous);
             }
-            (FRAME_RECORD, Some(section)) => {
-                let record = Record::take(&mut body).filter(|_| body.is_empty());
-                let record = record.context("the record was changed: its size is wrong")?;
+            (Frame::Boot(start, evidence), _) => self.begin_section(attest(&evidence)?, &start)?,
+            (Frame::Record(record), Some(section)) => {
                 record.check_follows(&section.position)?;
                 (section.position, section.is_closed) = (record.end(), false);
                 return Ok(Some((section.summary.last_checkpoint.epoch, record)));
             }
-            (FRAME_CHECKPOINT, Some(section)) => {
-                let signed = SignedCheckpoint::read_from_bytes(body).ok();
-                section.take_checkpoint(&signed.context("the checkpoint is malformed")?)?;
-            }
-            _ => bail!("a frame of kind {kind} does not belong here"),
+            (Frame::Checkpoint(signed), Some(section)) => section.take_checkpoint(&signed)?,
+            _ => bail!("a frame of this kind does not belong here"),
         }
         Ok(None)
     }
 
     fn begin_section(&mut self, boot: B, start: &SignedCheckpoint) -> Result<()> {
         self.end_section()?;
+        let promises_an_end = start.promises_an_end(&boot);
         let start = *start.check(&boot)?;
         ensure!(
-            boot.digest() == self.header.digest,
+            boot.digest() == self.digest,
             "the archive's header names another image than this boot's"
         );
         ensure!(
             (self.finished.iter()).all(|earlier| earlier.last_checkpoint.epoch != start.epoch),
             "this boot is in the archive already: records were repeated or removed"
         );
+        let goes_on = self.finished.is_empty() && self.previous == Some(Previous::at(&start));
         // Otherwise any later checkpoint could pass for the start.
         ensure!(
-            start.position.sequence == start.status.first,
+            start.position.sequence == start.status.first || goes_on,
             "records {} to {} were removed: the store still held them",
             start.status.first,
             start.position.sequence.saturating_sub(1)
@@ -161,6 +150,7 @@ impl<B: Boot> Checker<B> {
                 digest: boot.digest(),
                 first: start.position.sequence,
                 last_checkpoint: start,
+                promises_an_end,
             },
             boot,
             position: start.position,

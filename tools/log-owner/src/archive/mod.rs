@@ -1,33 +1,63 @@
-//! The owner's copy of the log, which a third party can verify. docs/log.md gives the format.
+//! The owner's copy of the log, which a third party can verify. docs/log-archive.md has
+//! the format.
 
 mod check;
+mod frames;
 mod writer;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail, ensure};
+use veil_abi::log::{LogCheckpoint, LogPosition};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-pub use check::{BootSummary, check};
-pub use writer::Writer;
+pub use check::{BootSummary, Contents, check};
+pub use frames::{Frame, Frames};
+pub use writer::{Writer, lock, sync_folder_of};
 
 const MAGIC: [u8; 8] = *b"VEILLOG\n";
-const VERSION: u32 = 1;
+/// Version 1 lacks only [`FRAME_PREVIOUS`] and [`STATE_CONTINUED`].
+const VERSION: u32 = 2;
+
+const STATE_CLOSED: u32 = 0;
+/// A writer has the file, or was killed while it had it.
+const STATE_WRITING: u32 = 1;
+/// The history goes on in another file.
+const STATE_CONTINUED: u32 = 2;
 
 /// Starts a boot's records: a signed checkpoint at the first of them, then the evidence.
 const FRAME_BOOT: u32 = 1;
 const FRAME_RECORD: u32 = 2;
 /// A signed checkpoint for all records before it. Each boot ends with one.
 const FRAME_CHECKPOINT: u32 = 3;
+/// Comes first in a file that continues another.
+const FRAME_PREVIOUS: u32 = 4;
+
+/// Where the file before this one ended. It is all zeros if that file was gone by then.
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Previous {
+    pub epoch: [u8; 16],
+    pub position: LogPosition,
+}
+
+impl Previous {
+    pub fn at(checkpoint: &LogCheckpoint) -> Self {
+        Self {
+            epoch: checkpoint.epoch,
+            position: checkpoint.position,
+        }
+    }
+}
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Header {
     magic: [u8; 8],
     version: u32,
-    /// 1 from when a writer opens the file until it closes it in good order.
-    writing: u32,
+    /// One of the `STATE_` values.
+    state: u32,
     /// Where the archive ends. Frames are synced before this moves past them.
     length: u64,
     /// The launch digest of every boot in the archive.
@@ -53,12 +83,12 @@ impl Header {
         file.read_exact_at(header.as_mut_bytes(), 0)?;
         ensure!(header.magic == MAGIC, "it is not a log archive");
         ensure!(
-            header.version == VERSION,
-            "it has version {}, but only version {VERSION} is known",
+            (1..=VERSION).contains(&header.version),
+            "it has version {}, but only versions 1 and {VERSION} are known",
             header.version
         );
         ensure!(
-            header.writing <= 1 && header.length >= HEADER_SIZE,
+            header.state <= STATE_CONTINUED && header.length >= HEADER_SIZE,
             "its header is damaged"
         );
         Ok(header)

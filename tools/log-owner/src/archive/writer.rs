@@ -1,27 +1,28 @@
 //! Adds to an archive so that a kill or a power cut at any point leaves a whole one.
 
-use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use veil_abi::log::LogCheckpoint;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::{
-    FRAME_BOOT, FRAME_CHECKPOINT, FRAME_RECORD, FrameHeader, HEADER_SIZE, Header, MAGIC, VERSION,
+    FRAME_BOOT, FRAME_CHECKPOINT, FRAME_PREVIOUS, FRAME_RECORD, Frame, FrameHeader, Frames,
+    HEADER_SIZE, Header, MAGIC, Previous, STATE_CLOSED, STATE_CONTINUED, STATE_WRITING, VERSION,
 };
 use crate::record::Record;
 use crate::vm::{SignedCheckpoint, Vm};
-
-const CHECKPOINT_FRAME_SIZE: usize = size_of::<FrameHeader>() + size_of::<SignedCheckpoint>();
 
 pub struct Writer {
     path: PathBuf,
     file: File,
     header: Header,
-    last: Option<LogCheckpoint>,
+    /// The file was there but empty, and is left so until a boot begins in it.
+    is_blank: bool,
+    epochs: Vec<[u8; 16]>,
+    last: Option<SignedCheckpoint>,
 }
 
 impl Writer {
@@ -30,126 +31,252 @@ impl Writer {
     }
 
     fn try_open(path: &Path) -> Result<Self> {
+        let existed = path.try_exists()?;
         let mut options = File::options();
         let file = options.read(true).write(true).create(true).mode(0o600);
         let file = file.open(path)?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("another program is writing to it"),
-            locked => locked?,
-        }
-
+        ensure!(file.metadata()?.is_file(), "it is not a regular file");
+        lock(&file)?;
         let size = file.metadata()?.len();
-        let header = match size {
-            0 => Header {
+        let mut writer = Self {
+            path: path.into(),
+            file,
+            header: Header {
                 magic: MAGIC,
                 version: VERSION,
-                writing: 1,
+                state: STATE_WRITING,
                 length: HEADER_SIZE,
                 digest: [0; 48],
             },
-            _ => Header::read(&file)?,
+            is_blank: existed && size == 0,
+            epochs: Vec::new(),
+            last: None,
         };
+        if size > 0 {
+            writer.read_through()?;
+        }
+        if !writer.is_blank {
+            writer.set_header(Header {
+                state: STATE_WRITING,
+                ..writer.header
+            })?;
+            // What lies beyond was never committed, so it was never trimmed, and will come again.
+            writer.file.set_len(writer.header.length)?;
+        }
+        sync_folder_of(path)?;
+        Ok(writer)
+    }
+
+    fn read_through(&mut self) -> Result<()> {
+        const ADVICE: &str = "`veilctl log verify` names the place";
+        let mut frames = Frames::new(self.file.try_clone()?, 0)?;
+        let (size, header) = (frames.size, frames.header);
         ensure!(
-            size == 0 || size == header.length || (size > header.length && header.writing == 1),
-            "it has {size} bytes, but should have {}; `veilctl log verify` names the place",
+            size == header.length || (size > header.length && header.state == STATE_WRITING),
+            "it has {size} bytes, but should have {}; {ADVICE}",
             header.length
         );
-        let mut writer = Self {
-            last: last_checkpoint(&file, header.length)?,
-            path: path.into(),
-            file,
-            header,
-        };
-        writer.header.writing = 1;
-        writer.sync_header()?;
-        // What lies beyond was never committed, so it was never trimmed, and will come again.
-        writer.file.set_len(header.length)?;
-        File::open(path::absolute(path)?.with_file_name(""))?.sync_all()?;
-        Ok(writer)
+        ensure!(
+            header.state != STATE_CONTINUED,
+            "it was continued in a later file"
+        );
+        while frames.has_more() {
+            self.last = None;
+            match frames
+                .read()
+                .with_context(|| format!("it is damaged; {ADVICE}"))?
+            {
+                Frame::Boot(start, _) => self.epochs.push(start.checkpoint.epoch),
+                Frame::Checkpoint(signed) => self.last = Some(signed),
+                Frame::Previous(_) | Frame::Record(_) => {}
+            }
+        }
+        ensure!(
+            self.last.is_some() || header.length == HEADER_SIZE,
+            "it does not end with a checkpoint; {ADVICE}"
+        );
+        self.header = header;
+        Ok(())
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn last_checkpoint(&self) -> Option<&LogCheckpoint> {
+    pub fn length(&self) -> u64 {
+        self.header.length
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.is_blank
+    }
+
+    pub fn last_checkpoint(&self) -> Option<&SignedCheckpoint> {
         self.last.as_ref()
     }
 
-    /// Starts another boot's records, at the oldest that its store keeps.
-    pub fn begin_boot(&mut self, vm: &dyn Vm, start: &SignedCheckpoint) -> Result<()> {
-        let digest = vm.boot().digest();
+    /// Checks that a boot of one of these images could be added.
+    pub fn check_image(&self, digests: &[[u8; 48]]) -> Result<()> {
         ensure!(
-            self.last.is_none() || self.header.digest == digest,
-            "{} holds the log of another image; give each image an archive of its own",
+            self.last.is_none() || digests.contains(&self.header.digest),
+            "{} holds the log of another image; give each image an archive of its own, or name a folder",
             self.path.display()
         );
+        Ok(())
+    }
+
+    /// Starts another boot's records. Only a file's first boot can have something `previous`.
+    pub fn begin_boot(
+        &mut self,
+        vm: &dyn Vm,
+        start: &SignedCheckpoint,
+        previous: Option<Previous>,
+    ) -> Result<()> {
+        let (digest, epoch) = (vm.boot().digest(), start.checkpoint.epoch);
+        self.check_image(&[digest])?;
         ensure!(
-            !self.has_boot(start.checkpoint.epoch)?,
+            !self.epochs.contains(&epoch),
             "{} already has this boot, and a later one after it; give each VM an archive of its own",
             self.path.display()
         );
-        self.header.digest = digest;
+        if self.is_blank {
+            self.set_header(self.header)
+                .with_context(|| self.cannot_write())?;
+            self.is_blank = false;
+        }
         let mut frames = Vec::new();
+        if let Some(previous) = previous {
+            push_frame(&mut frames, FRAME_PREVIOUS, &[previous.as_bytes()]);
+        }
         push_frame(&mut frames, FRAME_BOOT, &[start.as_bytes(), &vm.evidence()]);
-        self.commit(frames, start)
+        self.commit(frames, start, digest)?;
+        self.epochs.push(epoch);
+        Ok(())
     }
 
-    pub fn add<'a>(
-        &mut self,
-        records: impl Iterator<Item = &'a Record>,
-        end: &SignedCheckpoint,
-    ) -> Result<()> {
+    pub fn add(&mut self, records: &[Record], end: &SignedCheckpoint) -> Result<()> {
         let mut frames = Vec::new();
         for record in records {
             push_frame(&mut frames, FRAME_RECORD, &record.parts());
         }
-        self.commit(frames, end)
+        self.commit(frames, end, self.header.digest)
     }
 
-    pub fn close(mut self) -> Result<()> {
-        self.header.writing = 0;
-        self.sync_header().with_context(|| self.cannot_write())
+    /// Checks that the archive's name still leads to all that was committed to it.
+    pub fn check_whole(&self) -> Result<()> {
+        self.find_damage().with_context(|| {
+            format!(
+                "{} is no longer whole, so nothing is trimmed",
+                self.path.display()
+            )
+        })
     }
 
-    fn has_boot(&self, epoch: [u8; 16]) -> Result<bool> {
-        let mut input = BufReader::new(&self.file);
-        input.seek(SeekFrom::Start(HEADER_SIZE))?;
-        while !input.fill_buf()?.is_empty() {
-            // Every frame is at least this long, and a boot's starts with its epoch.
-            let (mut frame, mut start) = (FrameHeader::new_zeroed(), [0; 16]);
-            input.read_exact(frame.as_mut_bytes())?;
-            input.read_exact(&mut start)?;
-            if (frame.kind, start) == (FRAME_BOOT, epoch) {
-                return Ok(true);
+    fn find_damage(&self) -> Result<()> {
+        let (named, held) = match fs::metadata(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                bail!("it was moved or removed")
             }
-            input.seek_relative(i64::from(frame.size.saturating_sub(16)))?;
-        }
-        Ok(false)
-    }
-
-    fn commit(&mut self, mut frames: Vec<u8>, end: &SignedCheckpoint) -> Result<()> {
-        push_frame(&mut frames, FRAME_CHECKPOINT, &[end.as_bytes()]);
-        self.append(&frames).with_context(|| self.cannot_write())?;
-        self.last = Some(end.checkpoint);
+            named => (named?, self.file.metadata()?),
+        };
+        ensure!(
+            (named.dev(), named.ino()) == (held.dev(), held.ino()),
+            "it was replaced"
+        );
+        let (size, length) = (held.len(), self.header.length);
+        ensure!(
+            size >= length,
+            "it was emptied or cut: it has {size} bytes of {length}"
+        );
+        // A file that is emptied just before a write gets its size back, with zeros at the start.
+        let mut frames = Frames::new(self.file.try_clone()?, 0)?;
+        ensure!(
+            frames.header.as_bytes() == self.header.as_bytes()
+                && (!frames.has_more() || frames.read().is_ok()),
+            "it was emptied or overwritten"
+        );
         Ok(())
     }
 
-    fn append(&mut self, frames: &[u8]) -> Result<()> {
-        self.file.write_all_at(frames, self.header.length)?;
-        self.file.sync_data()?;
-        self.header.length += frames.len() as u64;
-        self.sync_header()
+    pub fn rename(&mut self, path: PathBuf) -> Result<()> {
+        let renamed = fs::rename(&self.path, &path).and_then(|()| sync_folder_of(&path));
+        self.path = path;
+        renamed.with_context(|| self.cannot_write())
     }
 
-    fn sync_header(&self) -> Result<()> {
-        self.file.write_all_at(self.header.as_bytes(), 0)?;
-        Ok(self.file.sync_data()?)
+    pub fn close(self) -> Result<()> {
+        self.finish(STATE_CLOSED)
+    }
+
+    /// Closes the file for good, and marks that another follows it.
+    pub fn close_as_continued(self) -> Result<()> {
+        self.finish(STATE_CONTINUED)
+    }
+
+    fn finish(mut self, state: u32) -> Result<()> {
+        if self.is_blank {
+            return Ok(());
+        }
+        self.check_whole()?;
+        let mut header = Header {
+            state,
+            ..self.header
+        };
+        if state == STATE_CONTINUED {
+            header.version = VERSION;
+        }
+        let cut = self.file.set_len(header.length);
+        (cut.and_then(|()| self.set_header(header))).with_context(|| self.cannot_write())
+    }
+
+    fn commit(
+        &mut self,
+        mut frames: Vec<u8>,
+        end: &SignedCheckpoint,
+        digest: [u8; 48],
+    ) -> Result<()> {
+        self.check_whole()?;
+        push_frame(&mut frames, FRAME_CHECKPOINT, &[end.as_bytes()]);
+        let length = self.header.length + frames.len() as u64;
+        (self.file.write_all_at(&frames, self.header.length))
+            .and_then(|()| self.file.sync_data())
+            .and_then(|()| {
+                self.set_header(Header {
+                    length,
+                    digest,
+                    ..self.header
+                })
+            })
+            .with_context(|| self.cannot_write())?;
+        self.last = Some(*end);
+        Ok(())
+    }
+
+    fn set_header(&mut self, header: Header) -> io::Result<()> {
+        self.file.write_all_at(header.as_bytes(), 0)?;
+        self.file.sync_data()?;
+        self.header = header;
+        Ok(())
     }
 
     fn cannot_write(&self) -> String {
         format!("cannot write to {}", self.path.display())
     }
+}
+
+/// Makes this the only writer of a file or folder, until it is closed.
+pub fn lock(file: &File) -> io::Result<()> {
+    file.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => io::Error::new(
+            io::ErrorKind::WouldBlock,
+            "another program is writing to it",
+        ),
+        TryLockError::Error(error) => error,
+    })
+}
+
+pub fn sync_folder_of(path: &Path) -> io::Result<()> {
+    File::open(path::absolute(path)?.with_file_name(""))?.sync_all()
 }
 
 fn push_frame(frames: &mut Vec<u8>, kind: u32, parts: &[&[u8]]) {
@@ -158,22 +285,4 @@ fn push_frame(frames: &mut Vec<u8>, kind: u32, parts: &[&[u8]]) {
     for part in parts {
         frames.extend_from_slice(part);
     }
-}
-
-fn last_checkpoint(file: &File, length: u64) -> Result<Option<LogCheckpoint>> {
-    if length == HEADER_SIZE {
-        return Ok(None);
-    }
-    let mut frame = <[u8; CHECKPOINT_FRAME_SIZE]>::new_zeroed();
-    let start = length.saturating_sub(CHECKPOINT_FRAME_SIZE as u64);
-    file.read_exact_at(&mut frame, start)?;
-    let expected = FrameHeader {
-        kind: FRAME_CHECKPOINT,
-        size: size_of::<SignedCheckpoint>() as u32,
-    };
-    let signed = frame
-        .strip_prefix(expected.as_bytes())
-        .and_then(|body| SignedCheckpoint::read_from_bytes(body).ok())
-        .context("it does not end with a checkpoint; `veilctl log verify` names the place")?;
-    Ok(Some(signed.checkpoint))
 }

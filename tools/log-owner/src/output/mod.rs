@@ -41,7 +41,6 @@ impl fmt::Display for ReaderGone {
 impl std::error::Error for ReaderGone {}
 
 /// One whole event, ready to be sent.
-#[allow(dead_code)]
 pub struct Event<'a> {
     /// One line of JSON, or a raw line for each record. Each line has its end.
     pub text: &'a str,
@@ -130,19 +129,16 @@ impl<S: Sink> Printer<S> {
     }
 
     /// Tells that these records were trimmed before they were read.
-    #[allow(dead_code)]
     pub fn gap(&mut self, missed: Range<u64>) -> Result<()> {
         // What is held back may have its end in the gap.
         self.flush(Duration::ZERO)?;
         self.tell(&Notice::gap(missed))
     }
 
-    #[allow(dead_code)]
     pub fn alarm(&mut self, alarm: &Alarm) -> Result<()> {
         self.tell(&Notice::alarm(alarm))
     }
 
-    #[allow(dead_code)]
     pub fn sink(&mut self) -> &mut S {
         &mut self.sink
     }

@@ -20,7 +20,6 @@ pub struct Alarm {
 }
 
 impl Alarm {
-    #[allow(dead_code)]
     pub fn now(name: impl Into<String>, message: impl Into<String>) -> Self {
         Self {
             name: name.into(),

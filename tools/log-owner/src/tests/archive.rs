@@ -117,7 +117,7 @@ fn no_byte_can_be_changed_cut_or_added_unnoticed() {
     let sample = Sample::new();
     for place in (0..sample.bytes.len()).filter(|place| place % 7 == 0 || *place < HEADER_SIZE) {
         let mut changed = sample.bytes.clone();
-        changed[place] ^= if place == WRITING_FLAG { 2 } else { 1 };
+        changed[place] ^= if place == WRITING_FLAG { 4 } else { 1 };
         sample.complaint(&changed);
         assert!(sample.complaint(&sample.bytes[..place]).contains("cut off"));
     }
@@ -128,11 +128,11 @@ fn no_byte_can_be_changed_cut_or_added_unnoticed() {
 #[test]
 fn a_damaged_archive_is_left_as_it_is() {
     let sample = Sample::new();
-    let unknown_version = [&sample.bytes[..8], &[2], &sample.bytes[9..]].concat();
+    let unknown_version = [&sample.bytes[..8], &[3], &sample.bytes[9..]].concat();
     let notes = b"Some notes, which are long enough to fill the place of an archive's header.";
     for (bytes, words) in [
         (&sample.bytes[..900], "it has 900 bytes"),
-        (&unknown_version, "it has version 2"),
+        (&unknown_version, "it has version 3"),
         (notes, "not a log archive"),
     ] {
         let path = sample.write(bytes);

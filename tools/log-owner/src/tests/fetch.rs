@@ -3,16 +3,17 @@ use std::path::Path;
 
 use tempfile::TempDir;
 use veil_abi::call::Role;
+use veil_abi::log::{LOG_END_PANIC, LOG_END_REBOOT};
 
 use super::{TestVm, message, verify};
 use crate::cursor::Cursor;
-use crate::fetch::Keeper;
+use crate::keeper::Keeper;
 use crate::output::Format;
 use crate::vm::Vm;
 
 fn fetch_from(vm: &mut TestVm, cursor: &Path) -> String {
     let keeper = Keeper::Cursor(Cursor::open(cursor.into()).unwrap());
-    vm.fetch_with(Format::Audit, keeper).unwrap()
+    vm.fetch_with(Format::Audit, keeper, false).unwrap()
 }
 
 #[test]
@@ -45,21 +46,102 @@ fn a_cursor_gives_each_record_once_and_outlives_trims_and_boots() {
     vm.messages(2, 1);
     vm.fetch_into(&folder.path().join("log"), true).unwrap();
     vm.messages(1, 1);
-    assert_eq!(
-        fetch_from(&mut vm, &cursor),
-        "type=USER msg=audit(1700000000.050:4): msg='m'\n"
+    let lines = fetch_from(&mut vm, &cursor);
+    let (gap, rest) = lines.split_once('\n').unwrap();
+    assert!(
+        gap.contains("cause=trimmed") && gap.contains("records=2"),
+        "{gap}"
     );
+    assert_eq!(rest, "type=USER msg=audit(1700000000.050:4): msg='m'\n");
 
-    let mut next_boot = TestVm::boot(2);
-    next_boot.messages(7, 1);
-    assert_eq!(fetch_from(&mut next_boot, &cursor).lines().count(), 7);
+    let mut second = TestVm::boot(2);
+    second.messages(7, 1);
+    let lines = fetch_from(&mut second, &cursor);
+    let (alarm, rest) = lines.split_once('\n').unwrap();
+    assert!(alarm.contains("vanished"), "{alarm}");
+    assert_eq!(rest.lines().count(), 7);
+
+    second.end(LOG_END_REBOOT);
+    fetch_from(&mut second, &cursor);
+    assert_eq!(fetch_from(&mut TestVm::boot(3), &cursor), "");
+}
+
+#[test]
+fn a_reader_loses_nothing_to_a_trim_until_the_store_is_half_full() {
+    let (folder, mut owner) = (TempDir::new().unwrap(), TestVm::boot(1));
+    let mut reader = TestVm {
+        role: Role::Reader,
+        ..owner.clone()
+    };
+    let mut read = || {
+        let keeper = Keeper::Cursor(Cursor::open(folder.path().join("cursor")).unwrap());
+        reader.fetch_with(Format::Jsonl, keeper, false).unwrap()
+    };
+    let archive = folder.path().join("log");
+    read();
+    for _ in 0..4 {
+        owner.messages(50, 100);
+        owner.fetch_into(&archive, true).unwrap();
+    }
+    assert_eq!(read().lines().count(), 200);
+
+    owner.messages(100, 30_000);
+    owner.fetch_into(&archive, true).unwrap();
+    let lines = read();
+    let gap: serde_json::Value = serde_json::from_str(lines.lines().next().unwrap()).unwrap();
+    let missed = gap["records"][0]["fields"]["records"].as_u64().unwrap() as usize;
+    assert_eq!(
+        (
+            &gap["records"][0]["type"],
+            missed + lines.lines().count() - 1
+        ),
+        (&"VEIL_GAP".into(), 100)
+    );
+    assert_eq!(verify(&archive).unwrap().1.len(), 300);
+}
+
+#[test]
+fn an_ended_boot_is_let_go_only_by_a_fetch_that_archives_and_trims() {
+    let (folder, mut vm) = (TempDir::new().unwrap(), TestVm::boot(1));
+    let path = folder.path().join("log");
+    vm.messages(2, 1);
+    vm.fetch_into(&path, true).unwrap();
+    vm.end(LOG_END_PANIC);
+    vm.fetch(Format::Audit);
+    vm.fetch_into(&path, false).unwrap();
+    assert!(vm.is_held());
+    vm.fetch_into(&path, true).unwrap();
+    assert!(!vm.is_held());
+    assert_eq!(
+        verify(&path).unwrap().0[0].last_checkpoint.status.end,
+        LOG_END_PANIC
+    );
+}
+
+#[test]
+fn only_the_last_boot_of_an_archive_may_lack_its_end() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("log");
+    TestVm::boot(1).fetch_into(&path, true).unwrap();
+    verify(&path).unwrap();
+    TestVm::boot(2).fetch_into(&path, true).unwrap();
+    assert!(message(verify(&path).err().unwrap()).contains("lacks its signed end"));
+
+    // The header is not signed, so its version must not excuse a boot.
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[8] = 1;
+    fs::write(&path, bytes).unwrap();
+    assert!(message(verify(&path).err().unwrap()).contains("lacks its signed end"));
 }
 
 #[test]
 fn a_cursor_of_version_1_is_read_and_others_are_refused() {
     let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("samples/cursor-1.json");
-    let (epoch, position) = Cursor::open(sample.clone()).unwrap().start.unwrap();
-    assert_eq!((epoch[0], position.sequence), (0x5c, 42));
+    let place = Cursor::open(sample.clone()).unwrap().start.unwrap();
+    assert_eq!(
+        (place.epoch[0], place.position.sequence, place.end),
+        (0x5c, 42, 0)
+    );
 
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("cursor");
@@ -76,6 +158,8 @@ fn an_archive_goes_on_across_a_restart() {
         vm.messages(2, 1);
         vm.fetch_into(&path, false).unwrap();
         assert_eq!(vm.fetch_into(&path, false).unwrap(), "");
+        vm.end(LOG_END_REBOOT);
+        vm.fetch_into(&path, false).unwrap();
     }
     let first_again = TestVm::boot(1).fetch_into(&path, false).unwrap_err();
     assert!(message(first_again).contains("already has this boot"));

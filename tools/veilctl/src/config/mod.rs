@@ -3,7 +3,7 @@
 mod kci;
 mod log;
 mod overrides;
-mod values;
+pub(crate) mod values;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -199,7 +199,12 @@ impl Config {
 }
 
 /// `FILE:LINE:COLUMN: CAUSE`, and the line itself.
-fn describe(file: &Path, text: &str, span: Option<Range<usize>>, cause: &str) -> anyhow::Error {
+pub(crate) fn describe(
+    file: &Path,
+    text: &str,
+    span: Option<Range<usize>>,
+    cause: &str,
+) -> anyhow::Error {
     let before = &text[..text.floor_char_boundary(span.map_or(0, |span| span.start))];
     let line = before.split('\n').count();
     let column = before.chars().rev().take_while(|&it| it != '\n').count() + 1;

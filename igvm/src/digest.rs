@@ -9,8 +9,9 @@ use igvm::{
     IgvmDirectiveHeader as Directive, IgvmFile, IgvmInitializationHeader, IgvmPlatformHeader,
 };
 use igvm_defs::{IGVM_FIXED_HEADER, IGVM_MAGIC_VALUE, IgvmPlatformType};
-use veil_abi::layout::{LARGE_PAGE_SIZE, PAGE_SIZE};
-use zerocopy::FromBytes;
+use veil_abi::config::{BootConfig, MAGIC, VERSION};
+use veil_abi::layout::{self, LARGE_PAGE_SIZE, PAGE_SIZE};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 /// Far more than any loader provides; it keeps a damaged file from taking hours.
 const MAX_PARAMETER_AREA: u64 = 1 << 30;
@@ -91,6 +92,21 @@ pub fn policy(bytes: &[u8]) -> Result<Option<u64>> {
         } if compatibility_mask & mask != 0 => Some(policy),
         _ => None,
     }))
+}
+
+/// The measured config of an image that Veil built. Any other image has none.
+pub fn config(bytes: &[u8]) -> Result<Option<Box<BootConfig>>> {
+    let mut config = Box::new(BootConfig::new_zeroed());
+    for directive in parse(bytes)?.directives() {
+        if let Directive::PageData { gpa, data, .. } = directive
+            && let Some(offset) = gpa.checked_sub(layout::CONFIG)
+            && let Some(rest) = config.as_mut_bytes().get_mut(offset as usize..)
+            && let Some(page) = rest.get_mut(..data.len())
+        {
+            page.copy_from_slice(data);
+        }
+    }
+    Ok(((config.magic, config.version) == (MAGIC, VERSION)).then_some(config))
 }
 
 fn snp_mask(file: &IgvmFile) -> Result<u32> {

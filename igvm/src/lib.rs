@@ -7,7 +7,7 @@ mod image;
 mod ovmf;
 mod program;
 
-pub use digest::{LaunchDigest, Measurement, check, measure, policy};
+pub use digest::{LaunchDigest, Measurement, check, config, measure, policy};
 pub use image::{Image, Policy, Trusted};
 pub use ovmf::{Checks, Ovmf};
 pub use program::Program;

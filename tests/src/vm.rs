@@ -38,8 +38,25 @@ impl Vm {
         Self::boot([""; 0])
     }
 
-    /// The harness adds `--share` and `--port`, and `--rescue-port` if there is `--hold`.
+    /// As [`Vm::boot_watched`], for a test that is the VM's only owner: the harness adds
+    /// `--no-watch`, and `--no-hold` unless there is `--hold` or `--hold-limit`.
     pub fn boot_in(project: Project, options: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        let mut arguments = RunArguments::new(options);
+        if !["--hold", "--hold-limit", "--no-hold"]
+            .iter()
+            .any(|it| arguments.has(it))
+        {
+            arguments.0.push("--no-hold".into());
+        }
+        if !arguments.has("--no-watch") {
+            arguments.0.push("--no-watch".into());
+        }
+        Self::boot_watched(project, arguments.0)
+    }
+
+    /// With the defaults of `veilctl run`, which watches the log and holds the VM for its end.
+    /// The harness adds `--share` and `--port`, and `--rescue-port` if there is `--hold`.
+    pub fn boot_watched(project: Project, options: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         let mut arguments = RunArguments::new(options);
         assert!(!arguments.has("--share"), "a Vm shares `Project::share`");
         arguments.default_to("--share", project.share());
@@ -199,7 +216,7 @@ impl Vm {
         self.veilctl.stderr().contains("the VM is held")
     }
 
-    /// Waits until Linux has ended under `--hold`, and gives what `veilctl run` said.
+    /// Waits until Linux has ended in a VM that is held, and gives what `veilctl run` said.
     #[track_caller]
     pub fn wait_until_held(&self) -> String {
         self.veilctl
@@ -213,9 +230,15 @@ impl Vm {
         self.veilctl.wait()
     }
 
-    /// Ends the VM as Ctrl-C does, held or not.
+    /// Ends the VM as Ctrl-C does, and with a second one if it then waits for an owner.
     #[track_caller]
     pub fn stop(&self) -> Outcome {
+        if !self.is_held() {
+            self.veilctl.signal(Signal::INT);
+            wait_until("the VM had ended or was held", || {
+                self.veilctl.has_ended() || self.is_held()
+            });
+        }
         self.veilctl.signal(Signal::INT);
         self.wait()
     }

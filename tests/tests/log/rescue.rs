@@ -1,6 +1,9 @@
 //! The log outlives Linux.
 
-use veil_tests::{Hostile, Vm, wait_until};
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+
+use veil_tests::{Hostile, Outcome, Vm, wait_until};
 
 use crate::{AUDIT_EXECVE, boot, lines_with, signal_relay, value};
 
@@ -12,7 +15,7 @@ const SLEEP: &str = "230";
 fn rescue(vm: &Vm) -> String {
     let log = vm.veilctl(["log", "fetch", "--rescue"]).success();
     let last = log.lines().last().unwrap();
-    assert!(last.starts_with("type=UNKNOWN[1290]") && last.ends_with("op=linux-stopped"));
+    assert!(last.starts_with("type=UNKNOWN[1290]") && last.contains("op=linux-stopped cause="));
     log
 }
 
@@ -20,7 +23,7 @@ fn rescue(vm: &Vm) -> String {
 fn calls_rescued_from_a_hung_guest(mode: &str) -> Vec<String> {
     let settings = [mode, NO_TIMER, "log.strict_calls=clock_nanosleep"];
     let vm = boot(&settings, &["--hold"]);
-    signal_relay(&vm, "KILL");
+    signal_relay(&vm, "STOP");
     let script = format!(
         "set -e; mkfifo /tmp/fifo
         auditctl -a always,exit -F arch=b64 -S {SLEEP}
@@ -30,8 +33,9 @@ fn calls_rescued_from_a_hung_guest(mode: &str) -> Vec<String> {
         dd bs=4321 count=1 <>/tmp/fifo & blocked_in {READ}"
     );
     vm.sh(&script).success();
-    vm.veilctl(["log", "fetch"]).failure();
+    vm.veilctl(["attest", "--timeout", "1"]).failure();
     let log = rescue(&vm);
+    assert!(log.ends_with("cause=stopped\n"));
     let calls = log.lines().filter_map(|it| value(it, "entry_syscall"));
     calls.map(String::from).collect()
 }
@@ -125,5 +129,42 @@ fn linux_cannot_make_the_host_discard_the_store() {
     // A violation is the last thing that Linux can try.
     vm.start(&format!("echo write {:x} 0 >/proc/hostile", memory.end - 8));
     vm.wait_until_held();
-    assert!(before.contains("kept") && rescue(&vm).starts_with(&before));
+    let after = rescue(&vm);
+    assert!(before.contains("kept") && after.starts_with(&before));
+    assert!(after.ends_with("cause=violation\n"));
+}
+
+#[test]
+fn a_rescue_that_would_fail_leaves_linux_running() {
+    let vm = boot(&[], &["--hold"]);
+    // The check needs no help from Linux.
+    signal_relay(&vm, "STOP");
+    let project = vm.project();
+    project.veilctl(["key", "new", "other.key"]).success();
+    let digest = project.veilctl(["build"]).success();
+    let (digest, wrong_digest) = (digest.trim(), "0".repeat(96));
+    for (options, cause) in [
+        (&["--archive", "/nonexistent/a"][..], "/nonexistent/a"),
+        (
+            &["--key", "other.key", "--digest", digest],
+            "neither its owner's key",
+        ),
+        (&["--digest", &wrong_digest], "another image"),
+    ] {
+        let rescue = ["log", "fetch", "--rescue"].iter().chain(options);
+        vm.veilctl(rescue).ends_with(1, cause);
+    }
+    let address = format!("127.0.0.1:{}", vm.rescue_port());
+    let distrustful = project.veilctl_command(["attest", "--rescue", "--connect", &address]);
+    Outcome::of(distrustful).ends_with(1, "--trust-emulator");
+
+    let mut stranger = TcpStream::connect(address).unwrap();
+    stranger.write_all(b"\0\x06hello\0\0\x06again\0").unwrap();
+    stranger.shutdown(Shutdown::Write).unwrap();
+    assert!(stranger.read_to_end(&mut Vec::new()).unwrap() > 0);
+
+    assert_eq!(vm.sh("echo alive").success(), "alive\n");
+    assert!(!vm.is_held());
+    rescue(&vm);
+    assert!(vm.wait_until_held().contains("stopped for a rescue"));
 }

@@ -26,6 +26,7 @@ pub struct Wiring {
     pub control: Line,
     pub console: Line,
     pub agent: Option<Line>,
+    /// With this, the VM is held when Linux ends.
     pub rescue: Option<Line>,
     /// The loopback port that leads to the guest's relay.
     pub relay_port: Option<u16>,
@@ -148,7 +149,7 @@ impl CommandLine {
         if let Some(file) = &options.stats {
             self.with("stats", file);
         }
-        if options.hold {
+        if wiring.rescue.is_some() {
             self.with("hold", "on");
         }
         if options.gdb.is_some() {
@@ -248,6 +249,7 @@ pub(crate) mod tests {
             initrd: None,
             uefi_command_line: None,
             host_access: HostAccess::Off,
+            services: None,
         }
     }
 

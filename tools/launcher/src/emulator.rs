@@ -1,7 +1,7 @@
 //! QEMU's process, be it the emulator or a client of KVM, and the threads that listen to it.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -10,6 +10,7 @@ use std::sync::mpsc::SyncSender;
 use std::thread;
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::accel::Platform;
@@ -57,6 +58,7 @@ impl Emulator {
         boot: &Boot,
         platform: Platform,
         relay_port: Option<u16>,
+        holds: bool,
         events: &SyncSender<Event>,
     ) -> Result<Self> {
         let console_file = options.console.as_ref().map(|path| {
@@ -71,7 +73,7 @@ impl Emulator {
         let (control, control_end) = inherited.socket()?;
         let (console_line, console_end) = inherited.socket()?;
         let (agent_port, agent) = inherited.socket_if(boot.host_access != HostAccess::Off)?;
-        let (rescue_line, rescue) = inherited.socket_if(options.hold)?;
+        let (rescue_line, rescue) = inherited.socket_if(holds)?;
         let wiring = Wiring {
             events: Some(inherited.add(reports_end)),
             control: control_end,
@@ -109,7 +111,7 @@ impl Emulator {
         emulator.execute(json!({"execute": "qmp_capabilities"}));
 
         let (console, messages) = (emulator.console.clone(), emulator.messages.clone());
-        let events = events.clone();
+        let (replies, events) = (emulator.control.try_clone()?, events.clone());
         thread::spawn(move || {
             thread::scope(|scope| {
                 scope.spawn(|| messages.record(printed, None, || ()));
@@ -120,8 +122,13 @@ impl Emulator {
                         say(format_args!("--console: the file is incomplete: {error}"));
                     }
                 });
-                let lines = BufReader::new(reports).lines().map_while(Result::ok);
-                for report in lines.filter_map(|line| serde_json::from_str(&line).ok()) {
+                scope.spawn(|| {
+                    // Of our commands, only a rescue can fail.
+                    for _ in json_lines::<Value>(replies).filter(|it| it.get("error").is_some()) {
+                        let _ = events.send(Event::CannotHold);
+                    }
+                });
+                for report in json_lines(reports) {
                     let _ = events.send(Event::Emulator(report));
                 }
             });
@@ -153,6 +160,11 @@ impl Emulator {
     fn execute(&self, command: Value) {
         let _ = (&self.control).write_all(format!("{command}\n").as_bytes());
     }
+}
+
+fn json_lines<T: DeserializeOwned>(source: impl Read) -> impl Iterator<Item = T> {
+    let lines = BufReader::new(source).lines().map_while(Result::ok);
+    lines.filter_map(|line| serde_json::from_str(&line).ok())
 }
 
 impl Drop for Emulator {

@@ -4,6 +4,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde::Deserialize;
+use veil_abi::log::{LOG_END_CRASH, LOG_END_FORCED_POWER_OFF, LOG_END_VIOLATION};
 use veil_abi::stop;
 
 /// The emulator's oracle found an invariant broken.
@@ -109,6 +110,15 @@ impl Ending {
 }
 
 impl Stop {
+    /// The cause that the hypervisor claims in the log. A clean end needs Linux's own word.
+    pub fn end_of_log(&self) -> u32 {
+        match self {
+            Self::PowerOff => LOG_END_FORCED_POWER_OFF,
+            Self::Violation { .. } => LOG_END_VIOLATION,
+            _ => LOG_END_CRASH,
+        }
+    }
+
     fn describe(&self) -> String {
         let at = |rip: &Option<u64>| match rip {
             Some(rip) => format!(", instruction pointer {rip:#x}"),

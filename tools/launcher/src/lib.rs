@@ -3,8 +3,10 @@
 mod accel;
 mod command_line;
 mod console;
+mod doorkeeper;
 mod emulator;
 mod ending;
+mod hold;
 mod host;
 mod options;
 mod process;
@@ -17,8 +19,11 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use veil_abi::config::PublicKey;
+
 pub use accel::Accel;
 pub use ending::{STATUS_BREACH, STATUS_FAILED, STATUS_TIMEOUT, STATUS_VIOLATION};
+pub use hold::{Watch, Watcher};
 pub use host::{Check, Host};
 pub use options::{Forward, RunOptions, parse_size};
 pub use process::die_with_this_thread;
@@ -37,6 +42,17 @@ pub struct Boot {
     /// For an image with OVMF, which takes this and the two files as QEMU offers them to any BIOS.
     pub uefi_command_line: Option<String>,
     pub host_access: HostAccess,
+    /// For an image with Veil's VMPL1.
+    pub services: Option<Services>,
+}
+
+/// What an image says of its channel and its log.
+#[derive(Clone, Debug)]
+pub struct Services {
+    pub digest: [u8; 48],
+    pub owner: PublicKey,
+    pub readers: Vec<PublicKey>,
+    pub keeps_log: bool,
 }
 
 /// Whether the guest will start the agent, which runs commands and mounts shared folders.
@@ -52,8 +68,8 @@ pub enum HostAccess {
 ///
 /// This takes over the process's standard streams and termination signals. The emulator dies with
 /// the calling thread.
-pub fn run(options: &RunOptions, boot: &Boot) -> anyhow::Result<u8> {
-    supervisor::supervise(options, boot, prepare(options, boot)?)
+pub fn run(options: &RunOptions, boot: &Boot, watcher: Option<Watcher>) -> anyhow::Result<u8> {
+    supervisor::supervise(options, boot, prepare(options, boot)?, watcher)
 }
 
 /// The command that [`run`] would start, for a shell. Where that has connections to the launcher,

@@ -55,11 +55,20 @@ pub struct RunOptions {
     #[arg(long, value_name = "FILE")]
     pub disk: Option<PathBuf>,
 
-    /// When Linux ends, in whatever way, keep the VM for the owner's channel
+    /// When Linux ends, in whatever way, keep the VM for the owner's channel until Ctrl-C
     #[arg(long)]
     pub hold: bool,
 
-    /// Serve the rescue channel on 127.0.0.1:P; its first request stops Linux for good
+    /// When Linux ends, wait this long at most for the owner to fetch the end of the log
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    #[arg(conflicts_with_all = ["hold", "no_hold"])]
+    pub hold_limit: Duration,
+
+    /// End the VM with Linux, and lose the records that nobody has fetched
+    #[arg(long, conflicts_with = "hold")]
+    pub no_hold: bool,
+
+    /// Serve the rescue channel on 127.0.0.1:P; an accepted key there stops Linux for good
     #[arg(long, value_name = "P", requires = "hold", value_parser = parse_port)]
     pub rescue_port: Option<u16>,
 
@@ -288,6 +297,8 @@ pub(crate) mod tests {
             (["--timeout", "0"], "greater than 0"),
             (["--timeout", "nan"], "greater than 0"),
             (["--rescue-port", "7000"], "--hold"),
+            (["--hold", "--no-hold"], "cannot be used with"),
+            (["--hold-limit", "0"], "greater than 0"),
             (["--emulator-option", "chip"], "expected KEY=VALUE"),
             (["--emulator-option", "events=x"], "itself"),
         ] {

@@ -97,7 +97,7 @@ fn read_all<T>(paths: &[PathBuf], read: fn(&[u8]) -> Result<Vec<T>, Error>) -> R
     Ok(all)
 }
 
-fn key_service_cache() -> Option<PathBuf> {
+pub fn key_service_cache() -> Option<PathBuf> {
     let setting = |name| {
         Some(PathBuf::from(
             env::var_os(name).filter(|it| !it.is_empty())?,

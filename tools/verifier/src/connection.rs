@@ -4,8 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use getrandom::SysRng;
 use veil_abi::call::Role;
+use veil_abi::channel::{DOORPLATE_MAGIC, Doorplate};
 use veil_channel::rand_core::UnwrapErr;
 use veil_channel::{Client, Failure, Greeting, MAX_FRAME, PeerKey};
+use zerocopy::FromBytes;
 
 use crate::evidence::verify_with_table;
 use crate::transport::Transport;
@@ -45,12 +47,19 @@ impl Connection {
         let mut transport = Transport::connect(endpoint, timeout)?;
         let mut outgoing = vec![0; MAX_FRAME];
 
-        let (greeting, size) = Greeting::new(&mut rng, &mut outgoing);
-        transport.send(&outgoing[..size])?;
-        let offer = match endpoint.framing {
-            Framing::Relay => transport.receive()?,
-            Framing::Rescue => skip_to_offer(&mut transport, &greeting)?,
-        };
+        let (mut greeting, mut offer) = greet(&mut transport, endpoint.framing, &mut outgoing)?;
+        // The launcher stops Linux only for an accepted key, and only then can VMPL1 answer.
+        if endpoint.framing == Framing::Rescue
+            && let offered = greeting.receive(&offer)?
+            && let Ok((plate, _)) = Doorplate::read_from_prefix(offered.report())
+            && plate.magic == DOORPLATE_MAGIC
+        {
+            check_doorplate(&plate, expected)?;
+            let (proving, size) = offered.accept(key, &mut rng, &mut outgoing)?;
+            transport.send(&outgoing[..size])?;
+            proving.receive(&mut transport.receive()?)?;
+            (greeting, offer) = greet(&mut transport, endpoint.framing, &mut outgoing)?;
+        }
         let offered = greeting.receive(&offer)?;
         let (key_of_vm, table) = (offered.attested_key(), offered.certificates());
         let attested = verify_with_table(key_of_vm, offered.report(), table, expected)?;
@@ -98,6 +107,32 @@ impl Connection {
     pub fn evidence(&self) -> &Evidence {
         &self.evidence
     }
+}
+
+/// Sends a hello, and gives the VM's answer.
+fn greet(
+    transport: &mut Transport,
+    framing: Framing,
+    outgoing: &mut [u8],
+) -> Result<(Greeting, Vec<u8>), Error> {
+    let (greeting, size) = Greeting::new(&mut UnwrapErr(SysRng), outgoing);
+    transport.send(&outgoing[..size])?;
+    let offer = match framing {
+        Framing::Relay => transport.receive()?,
+        Framing::Rescue => skip_to_offer(transport, &greeting)?,
+    };
+    Ok((greeting, offer))
+}
+
+/// Only the launcher's word, which spares Linux a rescue whose report would then be refused.
+fn check_doorplate(plate: &Doorplate, expected: &Expectations) -> Result<(), Error> {
+    if plate.emulated != 0 && !expected.trust_emulator {
+        return Err(Error::Emulator);
+    }
+    if plate.debug != 0 && !expected.allow_debug {
+        return Err(Error::DebugPolicy);
+    }
+    expected.check_digest(plate.digest)
 }
 
 /// A serial line may still hold answers, whole or cut, for a client that has gone.

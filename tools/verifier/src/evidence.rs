@@ -36,6 +36,18 @@ pub struct Expectations {
 }
 
 impl Expectations {
+    pub(crate) fn check_digest(&self, digest: [u8; 48]) -> Result<(), Error> {
+        if digest != self.digest && !self.other_digests.contains(&digest) {
+            return Err(Error::Digest {
+                reported: digest.into(),
+                expected: self.digest.into(),
+                others: self.other_digests.clone(),
+                inputs: self.inputs.clone(),
+            });
+        }
+        Ok(())
+    }
+
     /// Real hardware, with no debugging, that runs the image with this digest.
     pub fn new(digest: [u8; 48]) -> Self {
         Self {
@@ -193,16 +205,7 @@ fn check_claims(report: &Report, tcb: Tcb, expected: &Expectations) -> Result<()
             minimum: expected.minimum_tcb,
         });
     }
-    let digest = report.launch_digest();
-    if digest != expected.digest && !expected.other_digests.contains(&digest) {
-        return Err(Error::Digest {
-            reported: digest.into(),
-            expected: expected.digest.into(),
-            others: expected.other_digests.clone(),
-            inputs: expected.inputs.clone(),
-        });
-    }
-    Ok(())
+    expected.check_digest(report.launch_digest())
 }
 
 /// Evidence that has passed: its key is held by VMPL1 of the expected image, and by nothing else.

@@ -1,8 +1,10 @@
 //! The one loop that decides when a VM ends, and with what status. It never waits for the guest.
 
+mod held;
+
 use std::fs::File;
 use std::io;
-use std::sync::Arc;
+use std::mem;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,23 +12,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
+use veil_abi::log::{LOG_END_CRASH, LOG_END_STOPPED};
 use veil_agent_protocol::{Control, VERSION};
 
 use crate::accel::Platform;
 use crate::emulator::Emulator;
 use crate::ending::{Ending, Report, Stop};
-use crate::options::listen;
-use crate::rescue::Switchboard;
+use crate::hold::{Hold, Ports};
 use crate::session::Session;
-use crate::{Boot, HostAccess, RunOptions, process, say};
+use crate::{Boot, HostAccess, RunOptions, Watcher, process, say};
 
 /// How long a guest that may have no agent gets to start one, unless `--timeout` says otherwise.
 const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 /// How long the guest gets to stop its command, the emulator to quit, or a reader to catch up.
 const GRACE: Duration = Duration::from_secs(5);
-const GRACE_WITH_DISK: Duration = Duration::from_secs(30);
-/// The console travels apart from the emulator's events, and may lag behind them.
-const CONSOLE_LAG: Duration = Duration::from_millis(100);
+/// A Linux that is stopped before it has powered off leaves an unclean end in the log.
+const POWER_OFF_GRACE: Duration = Duration::from_secs(15);
+/// For either of them when the guest has a disk to flush, and for the hypervisor to stop Linux.
+const LONG_GRACE: Duration = Duration::from_secs(30);
 
 pub enum Event {
     Agent(Control),
@@ -37,6 +40,11 @@ pub enum Event {
     EmulatorGone,
     LinuxHalted,
     RescueWanted,
+    /// There is no VMPL1 to serve the channel, or it does not answer.
+    CannotHold,
+    /// The owner has the log's end, and other clients have had time to fetch it.
+    Acknowledged,
+    WatcherEnded(Result<()>),
     Signal(i32),
 }
 
@@ -47,8 +55,12 @@ enum Phase {
     Running,
     /// The agent has been asked to end the command.
     Stopping,
-    /// Under `--hold`: Linux has been asked to end.
+    /// The command has ended, and our watcher is fetching through the relay.
+    Fetching,
+    /// In a VM that is to be held: Linux has been asked to end.
     Parking,
+    /// The hypervisor has been asked to stop Linux.
+    Halting,
     Held,
     Quitting,
     Gone,
@@ -59,7 +71,9 @@ struct Supervisor<'a> {
     platform: Platform,
     emulator: Emulator,
     session: Option<Session>,
-    switchboard: Option<Arc<Switchboard>>,
+    hold: Hold,
+    /// What we claim in the log about the end of Linux.
+    end_of_log: u32,
     phase: Phase,
     /// When to stop waiting for the next phase.
     phase_deadline: Option<Instant>,
@@ -73,10 +87,15 @@ struct Supervisor<'a> {
     status: Option<u8>,
 }
 
-pub fn supervise(options: &RunOptions, boot: &Boot, platform: Platform) -> Result<u8> {
+pub fn supervise(
+    options: &RunOptions,
+    boot: &Boot,
+    platform: Platform,
+    watcher: Option<Watcher>,
+) -> Result<u8> {
     let (sender, events) = mpsc::sync_channel(64);
     forward_signals(sender.clone())?;
-    let mut supervisor = Supervisor::start(options, boot, platform, &sender)?;
+    let mut supervisor = Supervisor::start(options, boot, platform, watcher, &sender)?;
     supervisor.follow(&events)?;
     supervisor.finish()
 }
@@ -103,35 +122,16 @@ impl<'a> Supervisor<'a> {
         options: &'a RunOptions,
         boot: &Boot,
         platform: Platform,
+        watcher: Option<Watcher>,
         events: &SyncSender<Event>,
     ) -> Result<Self> {
-        let rescue_port = options.rescue_port.map(|it| listen("--rescue-port", it));
-        let rescue_port = rescue_port.transpose()?;
-        // Under --hold we keep --port, so that it outlives Linux, and the emulator gets another.
-        let held_port = match options.port.filter(|_| options.hold) {
-            Some(port) => Some((
-                listen("--port", port)?,
-                listen("--port", 0)?.local_addr()?.port(),
-            )),
-            None => None,
-        };
-        let relay_port = held_port.as_ref().map(|it| it.1).or(options.port);
-
+        let ports = Ports::open(options, boot, watcher.is_some())?;
         say(format_args!("running {}", platform.describe()));
-        let mut emulator = Emulator::start(options, boot, platform, relay_port, events)?;
+        let mut emulator =
+            Emulator::start(options, boot, platform, ports.relay, ports.holds, events)?;
         let offer = |port| Session::offer(port, options, events);
         let session = emulator.agent_port.take().map(offer).transpose()?;
-        let switchboard = emulator
-            .rescue_line
-            .take()
-            .map(Switchboard::new)
-            .transpose()?;
-        if let (Some(board), Some((listener, relay_port))) = (&switchboard, held_port) {
-            board.serve_port(listener, relay_port);
-        }
-        if let (Some(board), Some(listener)) = (&switchboard, rescue_port) {
-            board.serve_rescue_port(listener, events.clone());
-        }
+        let hold = ports.serve(emulator.rescue_line.take(), watcher, boot, platform, events)?;
 
         let may_wait_in_vain = boot.host_access == HostAccess::Unknown
             && options.needs_agent().is_some()
@@ -143,7 +143,8 @@ impl<'a> Supervisor<'a> {
             emulator,
             awaits_output: session.is_some(),
             session,
-            switchboard,
+            hold,
+            end_of_log: LOG_END_STOPPED,
             phase: Phase::Booting,
             phase_deadline: after(AGENT_PATIENCE).filter(|_| may_wait_in_vain),
             timeout: options.timeout.and_then(after),
@@ -180,8 +181,11 @@ impl<'a> Supervisor<'a> {
             // The port closes only with the emulator.
             Event::AgentLost(_) => {}
             Event::OutputEnded(error) => (self.awaits_output, self.output_error) = (false, error),
-            Event::Emulator(Report::Stop(stop)) => self.conclude(Ending::Stopped(stop)),
-            Event::Emulator(Report::LinuxStopped) => self.hold(),
+            Event::Emulator(Report::Stop(stop)) => {
+                self.end_of_log = stop.end_of_log();
+                self.conclude(Ending::Stopped(stop));
+            }
+            Event::Emulator(Report::LinuxStopped) => self.begin_hold(),
             Event::EmulatorGone => {
                 let status = self.emulator.wait()?;
                 if self.phase < Phase::Quitting && self.ending.is_none() {
@@ -189,12 +193,34 @@ impl<'a> Supervisor<'a> {
                 }
                 self.enter(Phase::Gone, self.interrupted.then_some(GRACE));
             }
-            Event::LinuxHalted => self.end_linux(Ending::Halted),
+            Event::LinuxHalted => {
+                self.end_of_log = LOG_END_CRASH;
+                match self.phase {
+                    Phase::Stopping | Phase::Fetching | Phase::Parking => self.stop_linux(),
+                    _ => self.end_linux(Ending::Halted),
+                }
+            }
+            Event::CannotHold if self.phase == Phase::Held && self.holds_for_good() => {}
+            Event::CannotHold => self.quit(),
+            Event::Acknowledged => {
+                self.hold.awaits_others = false;
+                self.review_hold();
+            }
+            Event::WatcherEnded(result) => {
+                self.hold.was_fetched = result.is_ok();
+                if let Err(error) = result {
+                    say(format_args!(
+                        "warning: the log is no longer archived or trimmed: {error:#}"
+                    ));
+                }
+                self.hold.awaits_watcher = false;
+                self.review_hold();
+            }
             Event::RescueWanted => self.end_linux(Ending::Rescued),
             Event::Signal(SIGWINCH) => self.session.iter().for_each(Session::resize),
             Event::Signal(signal) => {
                 // This is how a held VM is meant to end, so Linux's status stands.
-                if self.status.is_none() {
+                if self.phase != Phase::Held && self.status.is_none() {
                     self.conclude(Ending::Signalled(signal as u8));
                 }
                 self.interrupt(Some(signal));
@@ -215,82 +241,94 @@ impl<'a> Supervisor<'a> {
                 let why = format!("it speaks version {version}, and veilctl version {VERSION}");
                 self.end_linux(Ending::BadAgent(why));
             }
-            (Control::Exit { status }, Phase::Running) if self.options.hold => {
-                self.conclude(Ending::Command(status));
-                self.tell_agent(Control::PowerOff);
-                self.enter(Phase::Parking, Some(GRACE));
-            }
             (Control::Exit { status }, Phase::Running | Phase::Stopping) => {
                 self.conclude(Ending::Command(status));
-                self.quit();
+                match self.hold.board {
+                    Some(_) => self.power_off(),
+                    None => self.quit(),
+                }
             }
             _ => {}
         }
         Ok(())
     }
 
+    /// Linux hands over its last records as it powers off.
+    fn power_off(&mut self) {
+        if self.hold.hurry_watcher(self.options.hold_limit) {
+            return self.enter(Phase::Fetching, Some(Duration::from_millis(20)));
+        }
+        self.tell_agent(Control::PowerOff);
+        self.enter(Phase::Parking, self.grace(POWER_OFF_GRACE));
+    }
+
     fn time_out(&mut self) {
-        self.conclude(Ending::TimedOut(self.options.timeout.unwrap_or_default()));
+        // A hold that nobody asked for must not cost a command its status.
+        let has_ended = self.phase >= Phase::Fetching && self.hold.board.is_some();
+        if self.options.hold || !has_ended || self.phase == Phase::Gone {
+            self.conclude(Ending::TimedOut(self.options.timeout.unwrap_or_default()));
+        }
         self.interrupt(self.options.disk.is_some().then_some(SIGKILL));
     }
 
     /// Ends the VM; with a `signal` for the command, only after the guest has flushed its disk.
+    /// The first interruption leaves time to fetch the log, and the second does not.
     fn interrupt(&mut self, signal: Option<i32>) {
-        self.interrupted = true;
+        let is_first = !mem::replace(&mut self.interrupted, true);
         match (self.phase, signal) {
+            (Phase::Quitting | Phase::Gone, _) => self.lose_patience(),
+            _ if !is_first => self.quit(),
             (Phase::Running, Some(signal)) => {
                 let signal = signal as u8;
                 self.tell_agent(Control::Stop { signal });
-                let has_disk = self.options.disk.is_some();
-                self.enter(
-                    Phase::Stopping,
-                    Some(if has_disk { GRACE_WITH_DISK } else { GRACE }),
-                );
+                self.enter(Phase::Stopping, self.grace(GRACE));
             }
-            (Phase::Quitting | Phase::Gone, _) => self.lose_patience(),
-            _ => self.quit(),
+            (Phase::Fetching | Phase::Parking | Phase::Halting, _) => {}
+            (Phase::Held, _) => self.interrupt_hold(),
+            _ => self.stop_linux(),
         }
+    }
+
+    fn grace(&self, without_disk: Duration) -> Option<Duration> {
+        Some(
+            self.options
+                .disk
+                .as_ref()
+                .map_or(without_disk, |_| LONG_GRACE),
+        )
     }
 
     fn lose_patience(&mut self) {
         match self.phase {
             Phase::Booting => self.end_linux(Ending::NoAgent(AGENT_PATIENCE)),
-            Phase::Parking => self.emulator.rescue(),
-            Phase::Running | Phase::Stopping | Phase::Held => self.quit(),
+            // The guest may be waiting for room in its log.
+            Phase::Stopping | Phase::Parking
+                if self.hold.hurry_watcher(self.options.hold_limit) =>
+            {
+                self.phase_deadline = after(GRACE);
+            }
+            Phase::Running | Phase::Stopping | Phase::Parking => self.stop_linux(),
+            Phase::Fetching => self.power_off(),
+            Phase::Halting => self.quit(),
+            Phase::Held => self.check_hold_limit(),
             Phase::Quitting => self.emulator.kill(),
             Phase::Gone => self.awaits_output = false,
         }
     }
 
     fn end_linux(&mut self, ending: Ending) {
-        if self.phase > Phase::Running {
-            return;
-        }
-        self.conclude(ending);
-        if self.options.hold {
-            self.emulator.rescue();
-            self.enter(Phase::Parking, None);
-        } else {
-            self.quit();
+        if self.phase <= Phase::Running {
+            self.conclude(ending);
+            self.stop_linux();
         }
     }
 
-    fn hold(&mut self) {
-        self.switchboard.iter().for_each(|it| it.linux_stopped());
-        if self.interrupted {
+    fn stop_linux(&mut self) {
+        if self.hold.board.is_none() {
             return self.quit();
         }
-        self.enter(Phase::Held, None);
-        thread::sleep(CONSOLE_LAG);
-        self.announce();
-        let way_in = match (self.options.port, self.options.rescue_port) {
-            (Some(port), _) => format!("--connect 127.0.0.1:{port}"),
-            (None, Some(port)) => format!("--connect 127.0.0.1:{port} --rescue"),
-            (None, None) => "no port was given".into(),
-        };
-        say(format_args!(
-            "Linux has ended; the VM is held for the owner ({way_in}). Ctrl-C ends it"
-        ));
+        self.emulator.rescue();
+        self.enter(Phase::Halting, Some(LONG_GRACE));
     }
 
     fn quit(&mut self) {

@@ -1,3 +1,5 @@
+mod watch;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -24,6 +26,10 @@ pub struct Options {
     /// Boot this SEV-SNP image, and not the project's
     #[arg(long, value_name = "FILE", conflicts_with = "no_monitor")]
     igvm: Option<PathBuf>,
+
+    /// Do not archive or trim the VM's log: leave that to an owner at --port
+    #[arg(long)]
+    no_watch: bool,
 }
 
 pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
@@ -41,6 +47,18 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
             igvm
         }
         None => image::build(&project, &linux, options.image.monitor())?.igvm,
+    };
+    let image = watch::read_image(&igvm)?;
+    let wish = watch::Wish {
+        project: &project,
+        launch: &options.launch,
+        no_watch: options.no_watch,
+        has_own_kernel: options.image.linux.kernel.is_none()
+            && project.config.guest.kernel.is_none(),
+    };
+    let watcher = match image.as_ref().filter(|_| !options.launch.print_command) {
+        Some((services, blocks)) => wish.watcher(services, *blocks)?,
+        None => None,
     };
     if project_options.overrides.is_empty()
         && options.boots_the_project_as_it_is()
@@ -72,13 +90,14 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
         initrd: initrd.map(|bytes| keep("initrd", bytes)).transpose()?,
         uefi_command_line: project.config.uefi_command_line(),
         host_access,
+        services: image.map(|it| it.0),
     };
     if options.launch.print_command {
         let line = veil_launcher::shell_command(&options.launch, &boot, &folder)?;
         io::stdout().write_all(&[&line[..], b"\n"].concat())?;
         return Ok(0);
     }
-    veil_launcher::run(&options.launch, &boot)
+    veil_launcher::run(&options.launch, &boot, watcher)
 }
 
 fn save(project: &Project, igvm: &[u8], linux: &Linux) -> Result<()> {

@@ -1,0 +1,111 @@
+//! From the end of Linux to the end of a VM that is held.
+
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use super::{GRACE, Phase, Supervisor, after};
+use crate::ending::Ending;
+use crate::hold::Hold;
+use crate::say;
+use crate::session::Session;
+
+/// How long our own watcher may take over the log's end before the user is told of it.
+const QUIET_HOLD: Duration = Duration::from_secs(15);
+/// The console travels apart from the emulator's events, and may lag behind them.
+const CONSOLE_LAG: Duration = Duration::from_millis(100);
+
+impl Supervisor<'_> {
+    pub(super) fn holds_for_good(&self) -> bool {
+        self.options.hold && !self.interrupted
+    }
+
+    pub(super) fn begin_hold(&mut self) {
+        let board = self.hold.board.as_ref();
+        let Some(board) = board.filter(|_| self.phase < Phase::Held) else {
+            return;
+        };
+        board.linux_stopped(self.end_of_log);
+        self.session.iter_mut().for_each(Session::release_terminal);
+        self.enter(Phase::Held, None);
+        if !self.holds_for_good() {
+            self.limit_hold();
+        }
+        self.review_hold();
+    }
+
+    pub(super) fn interrupt_hold(&mut self) {
+        self.hold.awaits_others = false;
+        // The user who was told of our watcher's work was also told that this ends it.
+        self.hold.awaits_watcher &= self.options.hold || !self.hold.is_explained;
+        self.limit_hold();
+        self.review_hold();
+    }
+
+    pub(super) fn check_hold_limit(&mut self) {
+        if self.hold.is_archiving() {
+            // A large store takes long over the serial line, and no newer records can come.
+            self.explain_hold();
+            self.phase_deadline = after(GRACE);
+        } else if self.hold.deadline.is_some_and(|it| it <= Instant::now()) {
+            say("warning: the hold's time is over; records that nobody has fetched are lost");
+            self.quit();
+        } else {
+            self.explain_hold();
+        }
+    }
+
+    fn limit_hold(&mut self) {
+        let mut limit = self.options.hold_limit;
+        if matches!(self.ending, Some(Ending::TimedOut(_))) && !self.hold.awaits_watcher {
+            limit = limit.min(GRACE);
+        }
+        self.hold.deadline = self.hold.deadline.or(after(limit));
+        let notice = after(QUIET_HOLD).filter(|_| !self.hold.is_explained);
+        self.phase_deadline = self.hold.deadline.into_iter().chain(notice).min();
+    }
+
+    /// Ends a held VM that waits for nobody. Waiting for our own watcher is not worth a message.
+    pub(super) fn review_hold(&mut self) {
+        if self.phase != Phase::Held {
+            return;
+        }
+        let Hold {
+            awaits_watcher,
+            awaits_others,
+            ..
+        } = self.hold;
+        if !self.holds_for_good() && !awaits_watcher && !awaits_others {
+            self.quit();
+        } else if self.holds_for_good() || (!awaits_watcher && !self.hold.was_fetched) {
+            self.explain_hold();
+        }
+    }
+
+    fn explain_hold(&mut self) {
+        self.phase_deadline = self.hold.deadline;
+        if mem::replace(&mut self.hold.is_explained, true) {
+            return;
+        }
+        let way_in = match (self.options.port, self.options.rescue_port) {
+            (Some(port), _) => format!("--connect 127.0.0.1:{port}"),
+            (None, Some(port)) => format!("--connect 127.0.0.1:{port} --rescue"),
+            (None, None) => "no port was given".into(),
+        };
+        let why = match self.hold.deadline {
+            None => format!("for the owner ({way_in})"),
+            Some(_) if self.hold.awaits_watcher => "while its log is being archived".into(),
+            Some(deadline) => format!(
+                "until the owner ({way_in}) has the end of its log, for {} s at most",
+                deadline
+                    .saturating_duration_since(Instant::now())
+                    .as_secs_f64()
+                    .ceil()
+            ),
+        };
+        thread::sleep(CONSOLE_LAG);
+        self.announce();
+        say(format_args!(
+            "Linux has ended; the VM is held {why}. Ctrl-C ends it"
+        ));
+    }
+}

@@ -2,16 +2,16 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Instant;
 
 use rustix::process::Signal;
 use serde_json::Value;
-use veil_tests::{Outcome, Project, Running, Vm, checkout, full, wait_until};
+use veil_tests::{Outcome, Project, Running, Vm, checkout, free_port, full, wait_until};
 
 use crate::relay::{Meddling, meddle};
-use crate::{AUDITED, USER_TTY, boot, lines_with, parse_events, signal_relay, status, value};
+use crate::{AUDITED, Turn, USER_TTY, boot, lines_with, parse_events, signal_relay, status, value};
 
 const AUDIT_FLOOD: &str = "auditctl -a always,exit -F arch=b64 -S write -F gid=4242";
 const TRIM: [&str; 5] = ["log", "fetch", "--archive", "archive", "--trim"];
@@ -37,7 +37,7 @@ fn assert_all_is_archived(vm: &Vm, events: usize) {
 
 #[test]
 fn a_trimming_fetch_survives_kills_and_a_meddling_relay() {
-    let vm = boot(&["log.mode=batched"], &[]);
+    let vm = boot(&["log.mode=batched"], &["--no-watch"]);
     vm.sh(AUDIT_FLOOD).success();
     let (rounds, per_round) = if full() { (100, 1500) } else { (10, 200) };
 
@@ -105,7 +105,7 @@ fn peak_memory(vm: &Vm, arguments: &[&str]) -> u64 {
 fn memory_does_not_grow_with_the_log() {
     // Messages of 32 KiB make a large log from few calls.
     let (small, large) = (100, if full() { 8000 } else { 600 });
-    let vm = boot(&["log.size=300M"], &[]);
+    let vm = boot(&["log.size=300M"], &["--no-watch"]);
     let mut peaks = Vec::new();
     for count in [small, large] {
         let script = format!("{AUDITED} message {USER_TTY} {count}");
@@ -140,33 +140,152 @@ fn a_reader_fetches_but_only_the_owner_trims() {
         call.wait()
     };
     assert!(trim("keys/siem.key").failure().contains("may not"));
-    assert_eq!(status(&vm)["first"], 0);
+    assert_ne!(status(&vm)["used"], 0);
     trim("keys/owner.key").success();
-    assert_eq!(status(&vm)["first"], boot["next"]);
+    assert_eq!(status(&vm)["used"], 0);
 }
 
 #[test]
-fn follow_raises_the_alarm_on_silence_and_on_a_new_epoch() {
-    let first = Vm::boot_default();
-    let follow = |options: &[&str]| {
-        let follow = Running::start(first.veilctl_command([&["log", "follow"], options].concat()));
-        follow.wait_for_output("type=KERNEL");
-        follow
+fn follow_waits_for_a_vm_and_tells_of_silence_changed_rules_and_each_kind_of_end() {
+    let (project, port) = (Project::new(), free_port().to_string());
+    let address = format!("127.0.0.1:{port}");
+    let follow = |project: &Project, options: &[&str]| {
+        let target = ["log", "follow", "--connect", &address, "--trust-emulator"];
+        Running::start(project.veilctl_command([&target, options].concat()))
     };
-    let patient = follow(&["--silence", "3000", "--archive", "archive"]);
-    let impatient = follow(&["--silence", "10"]);
-    signal_relay(&first, "STOP");
-    let silent = "ALARM: the VM has been silent";
-    impatient.wait().ends_with(3, silent);
-    let _ = first.stop();
+    follow(&project, &[]).wait().ends_with(1, "cannot reach");
+    let lasting = follow(
+        &project,
+        &[
+            "--keep-going",
+            "--silence",
+            "3000",
+            "--archive",
+            "folder/",
+            "--trim",
+        ],
+    );
+    lasting.wait_until("it was waiting", || lasting.stderr().contains("Waiting"));
 
-    let port = first.port().to_string();
-    let _second = first
-        .project()
-        .start(["--port", &port, "--", "sleep", "3000"]);
+    let options = ["--no-watch", "--port", &port];
+    let first = Vm::boot_in(project, options);
+    let project = first.project();
+    lasting.wait_for_output("type=KERNEL");
+    let connected = |options: &[&str]| {
+        let running = follow(project, options);
+        running.wait_for_output("still-here");
+        running
+    };
+    lasting.signal(Signal::STOP);
+    first.sh("auditctl -m still-here").success();
+    let patient = connected(&["--silence", "3000", "--archive", "archive"]);
+    let impatient = connected(&["--silence", "5"]);
+    lasting.signal(Signal::CONT);
+    signal_relay(&first, "STOP");
+    impatient
+        .wait()
+        .ends_with(3, "ALARM: the VM has been silent");
+    first.process().signal(Signal::KILL);
+    wait_until("the VM had gone", || TcpListener::bind(&address).is_ok());
+
+    let script = "auditctl -m still-here; read -r _; auditctl -e 0; reboot -f";
+    let second = project.start([&options[..], &["--", "sh", "-c", script]].concat());
     patient.wait().ends_with(3, "ALARM: the VM's epoch");
-    let report = first.veilctl(["log", "verify", "archive"]).success();
-    assert_eq!(lines_with(&report, &["epoch"]).len(), 2);
+    second.send(b"\n").unwrap();
+    let _ = second.wait();
+    let told = [
+        "epoch has changed",
+        "auditing was turned off",
+        "uncleanly: forced-reboot",
+    ];
+    let alarms = || lines_with(&lasting.stderr(), &["ALARM"]).join("\n");
+    assert!(told.iter().all(|it| alarms().contains(it)), "{}", alarms());
+    let verify = first.veilctl(["log", "verify", "folder"]);
+    assert!(verify.failure().contains("lacks its signed end"));
+    assert_eq!(
+        lines_with(&verify.text(), &["end ", "forced-reboot"]).len(),
+        1
+    );
+
+    drop(lasting);
+    let third = project.start(
+        [
+            &options[..],
+            &["--", "sh", "-c", "auditctl -m still-here; cat"],
+        ]
+        .concat(),
+    );
+    wait_until("the VM answered", || {
+        first.veilctl(["log", "status"]).status == 0
+    });
+    let last = connected(&["--silence", "3000", "--archive", "folder", "--trim"]);
+    third.wait().success();
+    let last = last.wait();
+    assert_eq!((last.status, &*last.stderr), (0, ""));
+}
+
+#[test]
+fn a_cursor_does_not_pass_what_nobody_has_read() {
+    let vm = Turn::take();
+    vm.sh("auditctl -m unread").success();
+    let shell = |name, script: &str| {
+        let cursor = vm.cursor("audit");
+        let command = vm.veilctl_command(["log", name, "--cursor", cursor.to_str().unwrap()]);
+        let mut shell = Command::new("bash");
+        shell
+            .args(["-o", "pipefail", "-c", script])
+            .arg(command.get_program())
+            .args(command.get_args());
+        shell.current_dir(vm.project().path());
+        Outcome::of(shell)
+    };
+    // The reader takes one byte, so the records are in the pipe when it ends.
+    assert_eq!(shell("follow", r#""$0" "$@" | read -rn1"#).status, 141);
+    shell("fetch", r#""$0" "$@" >&-"#).ends_with(1, "standard output is closed");
+    assert!(
+        shell("fetch", r#""$0" "$@" | cat"#)
+            .success()
+            .contains("unread")
+    );
+    assert!(!vm.new_lines().contains("unread"));
+}
+
+#[test]
+fn a_rescue_checks_its_files_and_its_key_before_it_connects() {
+    let project = Project::new();
+    project.veilctl(["key", "new", "keys/siem.key"]).success();
+    fs::copy(
+        checkout().join("tests/samples/log-archive-1"),
+        project.file("foreign"),
+    )
+    .unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let rescue = |options: &str| {
+        let common = [
+            "log",
+            "fetch",
+            "--rescue",
+            "--connect",
+            &address,
+            "--set",
+            "keys.readers=keys/siem.pub",
+        ];
+        Running::start(project.veilctl_command(common.into_iter().chain(options.split(' '))))
+    };
+    for (options, words) in [
+        ("--archive /nonexistent/a", "No such file"),
+        ("--archive veil.toml", "not a log archive"),
+        ("--archive foreign", "another image"),
+        ("--cursor /nonexistent/c", "cannot write the cursor"),
+        ("--key veil.toml", "not a key"),
+        ("--key keys/siem.key --archive a --trim", "only the owner"),
+    ] {
+        rescue(options).wait().ends_with(1, words);
+        assert!(listener.accept().is_err(), "{options}");
+    }
+    rescue("--archive a --trim").wait_until("it connected", || listener.accept().is_ok());
 }
 
 /// As a third party would: with no project, no key and no VM.
@@ -188,7 +307,7 @@ fn an_archive_of_version_1_is_verified_offline() {
     let untrusted = check_sample(&["verify"], |_| {}).failure();
     assert!(untrusted.contains("--trust-emulator"));
 
-    let show = ["show", "--trust-emulator", "--format", "jsonl"];
+    let show = ["show", "--trust-emulator", "--ahead", "--format", "jsonl"];
     let events = parse_events(&check_sample(&show, |_| {}).success());
     let date = events.iter().find(|it| it["argv"][1] == "+%d").unwrap();
     let change = |archive: &mut Vec<u8>| {

@@ -226,7 +226,7 @@ impl<'a> Fetcher<'a> {
             true => it.position.sequence,
             false => self.read_position().sequence,
         });
-        self.keeper.check_can_skip(due, first)?;
+        self.keeper.check_can_skip(due, &start.checkpoint.status)?;
         let missed = due.unwrap_or(0)..first;
         // Someone who only now starts to read has missed nothing.
         if !missed.is_empty() && (self.committed.is_some() || self.keeper.is_archive()) {

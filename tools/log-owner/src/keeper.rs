@@ -1,6 +1,7 @@
 //! What remembers a fetch's place from one run to the next.
 
 use anyhow::{Result, bail, ensure};
+use veil_abi::log::{LOG_END_STOPPED, LogStatus};
 
 use crate::archive::Writer;
 use crate::cursor::Cursor;
@@ -36,11 +37,12 @@ impl Keeper {
         }
     }
 
-    /// Checks that it can go on at record `first`, though it lacks those from `due`.
-    pub fn check_can_skip(&self, due: Option<u64>, first: u64) -> Result<()> {
+    /// Checks that it can go on at the oldest record, though it lacks those from `due`.
+    pub fn check_can_skip(&self, due: Option<u64>, status: &LogStatus) -> Result<()> {
         let Self::File(writer) = self else {
             return Ok(());
         };
+        let first = status.first;
         let (path, last) = (writer.path().display(), first.saturating_sub(1));
         if let Some(due) = due {
             bail!(
@@ -48,8 +50,9 @@ impl Keeper {
                  continued; they are in the archive that they were trimmed to"
             );
         }
+        // A rescue has stopped Linux by now, and must not fail for this.
         ensure!(
-            !writer.is_blank() || first == 0,
+            !writer.is_blank() || first == 0 || status.end == LOG_END_STOPPED,
             "{path} is empty, but records 0 to {last} were trimmed already; if it was emptied, put \
              its copy back, or remove it to start a new archive"
         );

@@ -1,9 +1,12 @@
 //! The commands' logic against the real service, with no VM between them.
 
+mod alarms;
 mod archive;
 mod fetch;
+mod folder;
 mod output;
 mod own;
+mod watch;
 
 use std::io;
 use std::path::Path;
@@ -16,7 +19,9 @@ use anyhow::Result;
 use veil_abi::call::Role;
 use veil_abi::channel::MAX_REPLY;
 use veil_abi::config::PublicKey;
-use veil_abi::log::{LOG_APPEND, LOG_FLAG_EVENT, LogAppend, LogEntry, LogReceipt};
+use veil_abi::log::{
+    LOG_APPEND, LOG_FLAG_EVENT, LOG_REPORT, LogAppend, LogEntry, LogReceipt, LogReport,
+};
 use veil_channel::Identity;
 use veil_log::Log;
 use veil_service::{Event, Host, Reason, Reply, Service, Startup};
@@ -138,6 +143,13 @@ impl TestVm {
             let serial = self.next_serial.fetch_add(1, Ordering::Relaxed);
             self.record(USER, serial, format!("msg='{}'", "m".repeat(size)));
         }
+    }
+
+    fn report(&self, report: LogReport) {
+        let mut reply = Reply::new(&mut []);
+        self.log
+            .call(LOG_REPORT, report.as_bytes(), &mut reply)
+            .unwrap();
     }
 
     fn end(&self, cause: u32) {

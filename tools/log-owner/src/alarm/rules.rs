@@ -24,6 +24,8 @@ pub struct Changes {
     saw_start: bool,
     /// The first process that added a rule.
     loader: Option<String>,
+    /// A rule selects calls, so that a later one could override it.
+    has_selected: bool,
     auditd_stopped: Option<(Instant, String)>,
 }
 
@@ -51,9 +53,12 @@ impl Changes {
             "add_rule" => {
                 let pid = get("pid")?;
                 let is_loader = *self.loader.get_or_insert(pid.clone()) == pid;
-                // Until the loader is done, `never` has no earlier rule to override.
-                let hides = is("list", LIST_EXCLUDE)
-                    || !(is("rule_action", ACTION_ALWAYS) || self.saw_start);
+                let selects = is("rule_action", ACTION_ALWAYS);
+                let may_override = self.has_selected || !self.saw_start;
+                // The first rule that matches decides, so one at the end overrides none.
+                let hides =
+                    is("list", LIST_EXCLUDE) || (!selects && is("prepend", "1") && may_override);
+                self.has_selected |= selects;
                 if is_service && is_loader && !hides {
                     return None;
                 }

@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tempfile::TempDir;
-use veil_abi::log::{LOG_END_FORCED_REBOOT, LOG_END_POWER_OFF, LOG_REPORT, LogReport};
-use veil_service::{Reply, Service};
-use zerocopy::IntoBytes;
+use veil_abi::log::{LOG_END_FORCED_REBOOT, LOG_END_POWER_OFF, LogReport};
 
 use super::{Address, SetOnDrop, TestVm, message, verify, wait_until};
 use crate::Signals;
@@ -82,13 +80,10 @@ fn it_leaves_the_work_to_another_owner_until_that_one_has_gone() {
 fn an_owner_who_only_reads_does_not_keep_a_user_waiting() {
     let (folder, mut vm) = (TempDir::new().unwrap(), TestVm::boot(1));
     vm.messages(1, 1);
-    let report = LogReport {
+    vm.report(LogReport {
         share_used_up: 1,
         ..LogReport::default()
-    };
-    vm.log
-        .call(LOG_REPORT, report.as_bytes(), &mut Reply::new(&mut []))
-        .unwrap();
+    });
     vm.status().unwrap();
     watched(&Address::of(&vm), folder.path(), |signals| {
         wait_until("it had trimmed", || vm.status().unwrap().used == 0);

@@ -1,31 +1,83 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What code outside audit tells Veil's protected log. */
+/*
+ * What code outside audit tells Veil's protected log.
+ *
+ * A hook that returns an error number may wait for room in the log. It gives
+ * -EINTR if the task was killed meanwhile, and the call must then not run.
+ */
 #ifndef _LINUX_VEIL_AUDIT_H
 #define _LINUX_VEIL_AUDIT_H
 
 #include <linux/types.h>
 
+struct cred;
 struct dentry;
 struct file;
 struct linux_binprm;
+struct pt_regs;
+struct subprocess_info;
 
 #ifdef CONFIG_AUDIT_VEIL
 
-void veil_audit_argv(struct linux_binprm *bprm);
+int veil_audit_entry(struct pt_regs *regs, int number);
+bool veil_audit_called_off(void);
+int veil_audit_argv(struct linux_binprm *bprm);
 void veil_audit_may_create(const struct dentry *dentry);
+
+void *veil_audit_helper_data(void);
+int veil_audit_init_helper(struct subprocess_info *info, struct cred *new);
+int veil_audit_enclave_start(void);
+int veil_audit_enclave_exec(const char __user *path);
+
 void veil_audit_claim_relay(struct file *device);
-int veil_audit_user_call(u32 service, u32 call);
+int veil_audit_before_user_call(u32 service, u32 call);
+void veil_audit_after_user_call(u32 service, u32 call);
 
 #else
 
-static inline void veil_audit_argv(struct linux_binprm *bprm) { }
-static inline void veil_audit_may_create(const struct dentry *dentry) { }
-static inline void veil_audit_claim_relay(struct file *device) { }
-
-static inline int veil_audit_user_call(u32 service, u32 call)
+static inline int veil_audit_entry(struct pt_regs *regs, int number)
 {
 	return 0;
 }
+
+static inline bool veil_audit_called_off(void)
+{
+	return false;
+}
+
+static inline int veil_audit_argv(struct linux_binprm *bprm)
+{
+	return 0;
+}
+
+static inline void *veil_audit_helper_data(void)
+{
+	return NULL;
+}
+
+static inline int veil_audit_init_helper(struct subprocess_info *info, struct cred *new)
+{
+	return 0;
+}
+
+static inline int veil_audit_enclave_start(void)
+{
+	return 0;
+}
+
+static inline int veil_audit_enclave_exec(const char __user *path)
+{
+	return 0;
+}
+
+static inline int veil_audit_before_user_call(u32 service, u32 call)
+{
+	return 0;
+}
+
+static inline void veil_audit_may_create(const struct dentry *dentry) { }
+static inline void veil_audit_claim_relay(struct file *device) { }
+static inline void veil_audit_after_user_call(u32 service, u32 call) { }
 
 #endif /* CONFIG_AUDIT_VEIL */
 

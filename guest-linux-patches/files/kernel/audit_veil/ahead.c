@@ -7,13 +7,13 @@
  */
 
 #include <linux/binfmts.h>
+#include <linux/capability.h>
 #include <linux/fs_struct.h>
 #include <linux/mm.h>
 #include <linux/sched/task_stack.h>
 #include <linux/slab.h>
 
 #include <asm/syscall.h>
-#include <asm/unistd.h>
 
 #include "internal.h"
 
@@ -21,13 +21,6 @@
 #define ARGV_RECORD_SIZE	7500
 #define ARGV_PIECE_SIZE		3000
 #define ARGV_NAME_SIZE		20
-
-static bool is_exec(struct audit_context *ctx)
-{
-	int call = veil_audit_native_call(ctx);
-
-	return call == __NR_execve || call == __NR_execveat;
-}
 
 static bool stays_strict(struct audit_context *ctx)
 {
@@ -60,30 +53,65 @@ static bool stays_strict(struct audit_context *ctx)
 	return veil_audit_policy.strict_calls[call / 8] & BIT(call % 8);
 }
 
-/* The call may go on when this returns. */
-static void commit(struct audit_context *ctx)
+/* The call may go on if this returns 0. */
+static int commit(struct audit_context *ctx, enum veil_audit_patience patience)
 {
-	if (!veil_audit_may_batch() || stays_strict(ctx))
-		veil_audit_sync(true);
+	return veil_audit_may_batch() && !stays_strict(ctx) ? 0 : veil_audit_sync(patience);
 }
 
-static void write_call(struct audit_context *ctx, char *key)
+static bool matches(struct audit_context *ctx, enum veil_audit_stage stage,
+		    const struct dentry *created, char keys[VEIL_KEYS_SIZE])
+{
+	bool by_measure;
+
+	if (!veil_audit_in_call(ctx))
+		return false;
+
+	keys[0] = '\0';
+	by_measure = veil_audit_match_measured(ctx, stage, keys);
+	return veil_audit_match_root(ctx, stage, created, keys) || by_measure;
+}
+
+/*
+ * A call can wait only while it holds no lock and can still fail. It has passed
+ * that point when it reaches a file, so it waits here if it could ever match.
+ */
+static int wait_for_room(struct audit_context *ctx)
+{
+	char keys[VEIL_KEYS_SIZE];
+
+	if (likely(veil_audit_has_room()))
+		return 0;
+	/* A full store must not keep the machine from going down. The margin has room for this. */
+	if (veil_audit_in_call(ctx) && veil_audit_native_call(ctx) == __NR_reboot &&
+	    has_capability_noaudit(current, CAP_SYS_BOOT))
+		return 0;
+
+	if (ctx->veil.call.selected || matches(ctx, VEIL_STAGE_EVER, NULL, keys) ||
+	    veil_audit_is_overrun())
+		return veil_audit_wait_for_room();
+	return 0;
+}
+
+static void write_call(struct audit_context *ctx, char *keys, bool claimed)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_CALL, "call");
 
-	veil_audit_log_call(ab, ctx);
-	audit_log_key(ab, *key ? key : NULL);
+	veil_audit_log_call(ab, ctx, !claimed);
+	if (claimed)
+		audit_log_format(ab, " claim=enclave");
+	audit_log_key(ab, *keys ? keys : NULL);
 	audit_log_end(ab);
 }
 
-static void write_path(struct audit_context *ctx, const char *name)
+static void write_path(struct audit_context *ctx, const char *name, bool with_cwd)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_PATH, "path");
 	struct path cwd;
 
 	audit_log_format(ab, " name=");
 	audit_log_untrustedstring(ab, name);
-	if (name[0] != '/') {
+	if (with_cwd && name[0] != '/') {
 		get_fs_pwd(current->fs, &cwd);
 		audit_log_d_path(ab, " cwd=", &cwd);
 		path_put(&cwd);
@@ -100,7 +128,7 @@ static void write_address(struct audit_context *ctx)
 	audit_log_end(ab);
 }
 
-static void write_argv(struct audit_context *ctx, int argc, const char *arg)
+static int write_argv(struct audit_context *ctx, int argc, const char *arg)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_ARGV, "argv");
 	size_t used = 0;
@@ -118,6 +146,9 @@ static void write_argv(struct audit_context *ctx, int argc, const char *arg)
 
 			if (used + most > ARGV_RECORD_SIZE) {
 				audit_log_end(ab);
+				/* The arguments of one program can be larger than the store. */
+				if (wait_for_room(ctx))
+					return -EINTR;
 				ab = veil_audit_start(ctx, VEIL_LOG_TYPE_ARGV, "argv");
 				used = 0;
 			}
@@ -132,6 +163,7 @@ static void write_argv(struct audit_context *ctx, int argc, const char *arg)
 		} while (left);
 	}
 	audit_log_end(ab);
+	return 0;
 }
 
 /*
@@ -140,22 +172,22 @@ static void write_argv(struct audit_context *ctx, int argc, const char *arg)
  */
 static bool is_selected(struct audit_context *ctx, const struct dentry *created)
 {
-	char key[AUDIT_MAX_KEY_LEN + 1];
+	char keys[VEIL_KEYS_SIZE];
 	struct audit_names *n;
 
-	if (!veil_audit_active || !veil_audit_in_call(ctx) || ctx->dummy)
+	if (!veil_audit_in_call(ctx))
 		return false;
-	if (ctx->veil_selected)
+	if (ctx->veil.call.selected)
 		return true;
-	if (!veil_audit_match(ctx, created, key))
+	if (!matches(ctx, VEIL_STAGE_AHEAD, created, keys))
 		return false;
 
-	ctx->veil_selected = true;
-	write_call(ctx, key);
+	ctx->veil.call.selected = true;
+	write_call(ctx, keys, false);
 	list_for_each_entry(n, &ctx->names_list, list) {
 		/* A name can have several entries, and points back to its first. */
 		if (n->name && n->name->aname == n)
-			write_path(ctx, n->name->name);
+			write_path(ctx, n->name->name, true);
 	}
 	if (ctx->sockaddr_len)
 		write_address(ctx);
@@ -196,69 +228,108 @@ static bool returns_address(struct audit_context *ctx)
 	}
 }
 
-void veil_audit_entry(struct audit_context *ctx)
+/* The call has been entered, and may run if this returns 0. */
+int veil_audit_admit(struct audit_context *ctx)
 {
-	ctx->veil_selected = false;
-	if (is_selected(ctx, NULL) && !starts_with_address(ctx))
-		commit(ctx);
+	if (wait_for_room(ctx))
+		return -EINTR;
+	if (!is_selected(ctx, NULL) || starts_with_address(ctx))
+		return 0;
+	return commit(ctx, VEIL_WAIT_KILLABLY);
 }
 
 /* Runs before @name joins the context's list. */
 void veil_audit_path(struct audit_context *ctx, const struct filename *name)
 {
+	/* The kernel's own lookups may hold locks, and are not asked whether they were called off. */
+	bool may_fail = name->uptr;
+
+	if (!veil_audit_active || ctx->veil.call.called_off)
+		return;
+	if (may_fail && wait_for_room(ctx)) {
+		ctx->veil.call.called_off = true;
+		return;
+	}
 	if (!is_selected(ctx, NULL))
 		return;
 
-	write_path(ctx, name->name);
+	write_path(ctx, name->name, true);
 	/* The path of a new program goes with its arguments. */
-	if (!is_exec(ctx) || ctx->name_count)
-		commit(ctx);
+	if (!veil_audit_is_exec(veil_audit_native_call(ctx)) || ctx->name_count)
+		ctx->veil.call.called_off = commit(ctx, may_fail ? VEIL_WAIT_KILLABLY : VEIL_WAIT);
+}
+
+bool veil_audit_called_off(void)
+{
+	return audit_context()->veil.call.called_off;
 }
 
 /* The call has looked up a file, and rules about files may now match. */
 void veil_audit_object(struct audit_context *ctx, const struct dentry *created)
 {
-	if (!ctx->veil_selected && is_selected(ctx, created))
-		commit(ctx);
+	if (!ctx->veil.call.selected && is_selected(ctx, created))
+		commit(ctx, VEIL_WAIT);
 }
 
 /* Network file systems look a file up and create it in one step, which audit hears of too late. */
 void veil_audit_may_create(const struct dentry *dentry)
 {
-	if (!audit_dummy_context())
-		veil_audit_object(audit_context(), dentry);
+	struct audit_context *ctx = audit_context();
+
+	if (audit_dummy_context())
+		return;
+
+	veil_audit_lookup(ctx, dentry, true);
+	veil_audit_object(ctx, dentry);
 }
 
-void veil_audit_address(struct audit_context *ctx)
+int veil_audit_address(struct audit_context *ctx)
 {
-	bool was_selected = ctx->veil_selected;
+	bool was_selected = ctx->veil.call.selected;
 
-	if (returns_address(ctx) || !is_selected(ctx, NULL))
-		return;
+	if (!veil_audit_active || !veil_audit_in_call(ctx) || returns_address(ctx))
+		return 0;
+	if (wait_for_room(ctx))
+		return -EINTR;
+	if (!is_selected(ctx, NULL))
+		return 0;
 
 	if (was_selected)
 		write_address(ctx);
-	commit(ctx);
+	return commit(ctx, VEIL_WAIT_KILLABLY);
 }
 
-void veil_audit_argv(struct linux_binprm *bprm)
+int veil_audit_argv(struct linux_binprm *bprm)
 {
 	struct audit_context *ctx = audit_context();
 	/* The arguments, and after them the environment. */
 	size_t size = bprm->exec - bprm->p;
-	char *strings;
 
 	if (!is_selected(ctx, NULL))
-		return;
+		return 0;
 
-	strings = kvmalloc(size, GFP_KERNEL | __GFP_NOFAIL);
-	/* This fails only for a task that is being killed. */
-	if (access_remote_vm(bprm->mm, bprm->p, strings, size, 0) == size)
-		write_argv(ctx, bprm->argc, strings);
-	else
-		veil_audit_lost(ctx, VEIL_LOG_TYPE_ARGV);
-	kvfree(strings);
-	commit(ctx);
+	char *strings __free(kvfree) = kvmalloc(size, GFP_KERNEL_ACCOUNT);
+
+	/* The second fails only for a task that is being killed. */
+	if (!strings || access_remote_vm(bprm->mm, bprm->p, strings, size, 0) != size)
+		return -ENOMEM;
+	return write_argv(ctx, bprm->argc, strings) ?: commit(ctx, VEIL_WAIT_KILLABLY);
+}
+
+/* @ctx describes an exec that no system call makes, so no result follows. */
+int veil_audit_write_enclave_exec(struct audit_context *ctx, const char *path)
+{
+	char keys[VEIL_KEYS_SIZE];
+
+	if (!matches(ctx, VEIL_STAGE_AHEAD, NULL, keys))
+		return 0;
+	if (veil_audit_wait_for_room())
+		return -EINTR;
+
+	write_call(ctx, keys, true);
+	/* The task's directory need not be the enclave's. */
+	write_path(ctx, path, false);
+	return commit(ctx, VEIL_WAIT_KILLABLY);
 }
 
 void veil_audit_module(struct audit_context *ctx, const char *name)
@@ -272,16 +343,5 @@ void veil_audit_module(struct audit_context *ctx, const char *name)
 	audit_log_format(ab, " name=");
 	audit_log_untrustedstring(ab, name);
 	audit_log_end(ab);
-	commit(ctx);
-}
-
-/*
- * Linux has recorded the call. It may be one that matches only by what it did,
- * such as the exec of a set-user-ID program under a rule on euid. Then its
- * records at least arrive before the task is back in user space.
- */
-void veil_audit_exit(struct audit_context *ctx)
-{
-	if (veil_audit_active && !ctx->veil_selected)
-		commit(ctx);
+	commit(ctx, VEIL_WAIT);
 }

@@ -75,13 +75,16 @@ static const char *operation(u16 request)
 	}
 }
 
-void veil_audit_config(u16 request, const void *data, size_t size)
+/* The request must not apply if this fails. */
+int veil_audit_config(u16 request, const void *data, size_t size)
 {
 	const char *op = operation(request);
 	struct audit_buffer *ab;
 
 	if (!veil_audit_active || !op)
-		return;
+		return 0;
+	if (veil_audit_wait_for_room())
+		return -EINTR;
 
 	/* The sender comes first, so that no rule is long enough to push it out of the record. */
 	ab = veil_audit_start(audit_context(), VEIL_LOG_TYPE_CONFIG, "config");
@@ -96,5 +99,5 @@ void veil_audit_config(u16 request, const void *data, size_t size)
 		audit_log_n_hex(ab, data, size);
 	}
 	audit_log_end(ab);
-	veil_audit_sync(true);
+	return veil_audit_sync(VEIL_WAIT_KILLABLY);
 }

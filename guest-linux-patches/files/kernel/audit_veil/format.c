@@ -49,7 +49,7 @@ static char *put_hex(char *end, u64 number)
  */
 struct audit_buffer *veil_audit_start(struct audit_context *ctx, u16 type, const char *name)
 {
-	/* A hook can run under a file system's locks, and cannot call off the system call. */
+	/* A hook can run under a file system's locks, where the system call cannot fail. */
 	struct audit_buffer *ab = audit_buffer_alloc(ctx, GFP_NOFS | __GFP_NOFAIL, type);
 	struct timespec64 time;
 	char text[64], *end, *point;
@@ -75,12 +75,13 @@ struct audit_buffer *veil_audit_start(struct audit_context *ctx, u16 type, const
 	return ab;
 }
 
-static void log_arguments(struct audit_buffer *ab, struct audit_context *ctx)
+static void log_arguments(struct audit_buffer *ab, struct audit_context *ctx, bool real)
 {
 	char text[176], *end;
-	unsigned long args[6];
+	unsigned long args[6] = {};
 
-	syscall_get_arguments(current, task_pt_regs(current), args);
+	if (real)
+		syscall_get_arguments(current, task_pt_regs(current), args);
 	memcpy(args, ctx->argv, sizeof(ctx->argv));
 
 	end = put_hex(put_literal(text, " arch="), (u32)ctx->arch);
@@ -133,8 +134,9 @@ static void log_task(struct audit_buffer *ab)
 	audit_log_task_context(ab);
 }
 
-void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx)
+/* A call that is not @real has no registers. */
+void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx, bool real)
 {
-	log_arguments(ab, ctx);
+	log_arguments(ab, ctx, real);
 	log_task(ab);
 }

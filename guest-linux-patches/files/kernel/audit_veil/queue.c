@@ -11,12 +11,9 @@
 
 #include <linux/hrtimer.h>
 #include <linux/init.h>
-#include <linux/panic_notifier.h>
-#include <linux/reboot.h>
 #include <linux/spinlock.h>
 #include <linux/timekeeping.h>
 #include <linux/wait.h>
-#include <net/netlink.h>
 
 #include "internal.h"
 
@@ -28,6 +25,8 @@ static struct {
 	u64 handed_over;
 	u32 size;
 	struct veil_log_loss lost;
+	/* Records that VMPL1 has counted as lost. */
+	u64 known_losses;
 	/* The store is full, and its policy is to block. */
 	bool stalled;
 	bool may_batch;
@@ -42,17 +41,6 @@ static DEFINE_RAW_SPINLOCK(queue_lock);
 static DEFINE_RAW_SPINLOCK(hand_over_lock);
 static DECLARE_WAIT_QUEUE_HEAD(stall_wait);
 static struct hrtimer timer;
-/* The machine is going down, and the timer may never fire again. */
-static bool closing;
-
-/* As in the Veil paper: each record is handed over by itself, as soon as it is made. */
-static bool append_each __ro_after_init;
-
-static int __init set_append_each(char *value)
-{
-	return !kstrtobool(value, &append_each);
-}
-__setup("veil.append_each=", set_append_each);
 
 static bool queue_has_news(void)
 {
@@ -83,6 +71,7 @@ static bool hand_over(void *payload)
 	if (status != VEIL_STATUS_OK)
 		panic("veil: the log refused audit records (status %u)", status);
 	taken = receipt->taken;
+	veil_audit_note_receipt(receipt, READ_ONCE(queue.size) - taken);
 
 	guard(raw_spinlock)(&queue_lock);
 	resumed = queue.stalled && taken;
@@ -90,12 +79,13 @@ static bool hand_over(void *payload)
 	WRITE_ONCE(queue.size, queue.size - taken);
 	WRITE_ONCE(queue.stalled, taken < size);
 	WRITE_ONCE(queue.may_batch, receipt->may_batch);
+	WRITE_ONCE(queue.known_losses, receipt->lost);
 	WRITE_ONCE(queue.handed_over, queue.handed_over + taken);
 	return resumed;
 }
 
 /* Returns false if another CPU is handing over. */
-static bool try_hand_over(void)
+static bool try_hand_over(bool even_nothing)
 {
 	unsigned long flags;
 	bool locked, resumed = false;
@@ -107,7 +97,7 @@ static bool try_hand_over(void)
 
 	locked = raw_spin_trylock(&hand_over_lock);
 	if (locked) {
-		if (queue_has_news())
+		if (even_nothing || queue_has_news())
 			resumed = hand_over(payload);
 		raw_spin_unlock(&hand_over_lock);
 	}
@@ -118,41 +108,95 @@ static bool try_hand_over(void)
 	return locked;
 }
 
-/* Returns false if the store has no room for it all and the caller cannot wait. */
-static bool hand_over_until(u64 mark, bool may_sleep)
+static bool stall_is_over(u64 mark)
+{
+	return !READ_ONCE(queue.stalled) || READ_ONCE(queue.handed_over) >= mark;
+}
+
+/* Users' shares end short of a full store, so a stall takes a flood of VMPL1's own events. */
+static int hand_over_until(u64 mark, enum veil_audit_patience patience)
 {
 	while (READ_ONCE(queue.handed_over) < mark) {
 		if (!READ_ONCE(queue.stalled)) {
-			if (!try_hand_over())
+			if (!try_hand_over(false))
 				cpu_relax();
-		} else if (may_sleep) {
-			/* Not killable: the hooks have no way to call off a system call. */
-			wait_event_idle(stall_wait, !READ_ONCE(queue.stalled) ||
-					READ_ONCE(queue.handed_over) >= mark);
-		} else {
-			return false;
+		} else if (patience == VEIL_GIVE_UP) {
+			return -ENOSPC;
+		} else if (patience == VEIL_WAIT) {
+			wait_event_idle(stall_wait, stall_is_over(mark));
+		} else if (wait_event_killable(stall_wait, stall_is_over(mark))) {
+			return -EINTR;
 		}
 	}
-	return true;
+	return 0;
 }
 
-/* Returns when all records and losses so far are at VMPL1. */
-void veil_audit_sync(bool may_sleep)
+/* Returns 0 when all records and losses so far are at VMPL1. */
+int veil_audit_sync(enum veil_audit_patience patience)
 {
+	int error;
 	u64 mark;
 
 	scoped_guard(raw_spinlock_irqsave, &queue_lock)
 		mark = queue.handed_over + queue.size;
-	hand_over_until(mark, may_sleep);
+	error = hand_over_until(mark, patience);
 	if (READ_ONCE(queue.lost.records))
 		veil_audit_flush();
+	return error;
 }
 
 /* Offers VMPL1 all records and losses so far, even during a stall, and does not wait for room. */
 void veil_audit_flush(void)
 {
-	while (queue_has_news() && !try_hand_over())
+	while (queue_has_news() && !try_hand_over(false))
 		cpu_relax();
+}
+
+/* The same, but it asks even if it has nothing to offer, to learn how much room there is. */
+void veil_audit_refresh(void)
+{
+	while (!try_hand_over(true))
+		cpu_relax();
+}
+
+/* Tries once more, even in a panic, and adds to @left what the store did not take. */
+void veil_audit_last_hand_over(struct veil_log_loss *left)
+{
+	struct veil_log_entry entry;
+
+	/* In a panic the other CPUs have stopped, so a lock that is held stays held. */
+	if (raw_spin_is_locked(&queue_lock) || !try_hand_over(false))
+		return;
+
+	guard(raw_spinlock_irqsave)(&queue_lock);
+	for (u32 at = 0; queue.stalled && at < queue.size; at += sizeof(entry) + entry.size) {
+		memcpy(&entry, queue.entries + at, sizeof(entry));
+		veil_audit_count(left, &entry);
+	}
+}
+
+void veil_audit_report(const struct veil_log_report *report)
+{
+	unsigned long flags;
+	void *payload = veil_call_begin(&flags);
+
+	if (!payload)
+		return;
+
+	memcpy(payload, report, sizeof(*report));
+	veil_call(VEIL_SERVICE_LOG, VEIL_LOG_REPORT, sizeof(*report), NULL);
+	veil_call_end(flags);
+}
+
+/* How many records Veil's log has lost in this boot, for audit's status. */
+u32 veil_audit_losses(void)
+{
+	if (!veil_audit_active)
+		return 0;
+
+	veil_audit_report_room();
+	veil_audit_refresh();
+	return min_t(u64, READ_ONCE(queue.known_losses), INT_MAX);
 }
 
 /* The service decides, by its mode and by the room that it has left. */
@@ -172,7 +216,7 @@ static ktime_t tick_period(void)
  */
 static enum hrtimer_restart tick(struct hrtimer *unused)
 {
-	bool handed_over = READ_ONCE(queue.overdue) && try_hand_over();
+	bool handed_over = READ_ONCE(queue.overdue) && try_hand_over(false);
 
 	guard(raw_spinlock_irqsave)(&queue_lock);
 	queue.ticking = queue_has_news();
@@ -192,36 +236,16 @@ static void start_ticking(void)
 	queue.ticking = true;
 }
 
-static bool is_ahead(int type)
+void veil_audit_count_lost(const struct veil_log_entry *entry)
 {
-	return type >= VEIL_LOG_TYPE_CALL && type <= VEIL_LOG_TYPE_CONFIG;
-}
-
-static bool stands_alone(struct audit_context *ctx, int type)
-{
-	if (type == VEIL_LOG_TYPE_CONFIG)
-		return !veil_audit_shares_serial(ctx);
-	return !is_ahead(type) && !veil_audit_in_call(ctx);
-}
-
-static bool counts_as_event(struct audit_context *ctx, int type)
-{
-	return type == AUDIT_SYSCALL || stands_alone(ctx, type);
-}
-
-/* Counts a record that will never reach VMPL1. What auditd alone misses is not one. */
-void veil_audit_lost(struct audit_context *ctx, int type)
-{
-	if (!veil_audit_active)
-		return;
-
 	guard(raw_spinlock_irqsave)(&queue_lock);
-	queue.lost.records++;
-	queue.lost.events += counts_as_event(ctx, type);
+	veil_audit_count(&queue.lost, entry);
 	start_ticking();
 }
 
-static bool add(const struct veil_log_entry *entry, const char *text, bool may_sleep)
+/* Returns false if both the queue and the store are full. */
+bool veil_audit_enqueue(const struct veil_log_entry *entry, const char *text,
+			enum veil_audit_patience patience)
 {
 	u32 size = sizeof(*entry) + entry->size;
 	u64 mark;
@@ -236,66 +260,10 @@ static bool add(const struct veil_log_entry *entry, const char *text, bool may_s
 			return true;
 		}
 		mark = queue.handed_over + queue.size;
-	} while (hand_over_until(mark, may_sleep));
+	} while (!hand_over_until(mark, patience));
 
 	return false;
 }
-
-/* Takes a copy of a finished record. Returns true if the record is for Veil alone. */
-bool veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut, gfp_t gfp_mask)
-{
-	struct nlmsghdr *header = nlmsg_hdr(skb);
-	bool may_sleep = gfpflags_allow_blocking(gfp_mask);
-	struct veil_log_entry entry = {
-		.size = skb->len - NLMSG_HDRLEN,
-		.kind = header->nlmsg_type,
-	};
-
-	if (!veil_audit_active)
-		return false;
-
-	if (counts_as_event(ctx, entry.kind))
-		entry.flags |= VEIL_LOG_FLAG_EVENT;
-	if (cut || entry.size > VEIL_LOG_MAX_TEXT) {
-		entry.size = min_t(u32, entry.size, VEIL_LOG_MAX_TEXT);
-		entry.flags |= VEIL_LOG_FLAG_CUT;
-	}
-	if (!add(&entry, nlmsg_data(header), may_sleep))
-		veil_audit_lost(ctx, entry.kind);
-
-	/* The hooks of a system call decide when its records go. Nobody does for the rest. */
-	if (READ_ONCE(closing))
-		veil_audit_flush();
-	else if (append_each || (stands_alone(ctx, entry.kind) && !veil_audit_may_batch()))
-		veil_audit_sync(may_sleep);
-
-	return is_ahead(entry.kind);
-}
-
-static int flush_on_reboot(struct notifier_block *block, unsigned long action, void *data)
-{
-	WRITE_ONCE(closing, true);
-	veil_audit_flush();
-	return NOTIFY_DONE;
-}
-
-static int flush_on_panic(struct notifier_block *block, unsigned long action, void *data)
-{
-	/* The other CPUs have stopped, so a lock that is held stays held. */
-	if (!raw_spin_is_locked(&queue_lock))
-		try_hand_over();
-	return NOTIFY_DONE;
-}
-
-static struct notifier_block reboot_notifier = {
-	.notifier_call = flush_on_reboot,
-	.priority = INT_MAX,
-};
-
-static struct notifier_block panic_notifier = {
-	.notifier_call = flush_on_panic,
-	.priority = INT_MAX,
-};
 
 static int __init veil_audit_init(void)
 {
@@ -317,8 +285,7 @@ static int __init veil_audit_init(void)
 
 	hrtimer_init(&timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL);
 	timer.function = tick;
-	register_reboot_notifier(&reboot_notifier);
-	atomic_notifier_chain_register(&panic_notifier_list, &panic_notifier);
+	veil_audit_refresh();
 	veil_audit_active = true;
 	pr_info("audit records go to the protected log\n");
 	return 0;

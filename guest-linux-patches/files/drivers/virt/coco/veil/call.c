@@ -8,11 +8,13 @@
 
 #include <linux/cache.h>
 #include <linux/cpumask.h>
+#include <linux/cred.h>
 #include <linux/gfp.h>
 #include <linux/init.h>
 #include <linux/irqflags.h>
 #include <linux/mm.h>
 #include <linux/percpu.h>
+#include <linux/sched.h>
 #include <linux/smp.h>
 #include <linux/time64.h>
 #include <linux/veil.h>
@@ -94,6 +96,13 @@ static bool answered(struct veil_block_header *header)
 	return smp_load_acquire(&header->state) == VEIL_STATE_DONE;
 }
 
+/* What comes through the channel is the owner's doing, and not the relay's. */
+static bool is_caused_by_process(u32 service, u32 call)
+{
+	return in_task() && current->mm &&
+	       !(service == VEIL_SERVICE_HOST && call == VEIL_HOST_CHANNEL);
+}
+
 /**
  * veil_call_post() - Offer the request in the held block to VMPL1
  * @service: a VEIL_SERVICE_ number
@@ -110,6 +119,8 @@ void veil_call_post(u32 service, u32 call, u32 request_size)
 	header->service = service;
 	header->call = call;
 	header->request_size = request_size;
+	header->uid = from_kuid(&init_user_ns, current_uid());
+	header->pid = is_caused_by_process(service, call) ? task_tgid_nr(current) : 0;
 	/*
 	 * A full barrier on both sides. The request precedes its state, and a
 	 * poller that is falling asleep either sees the state or is seen asleep.

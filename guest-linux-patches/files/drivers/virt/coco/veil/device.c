@@ -58,12 +58,13 @@ static long veil_ioctl_call(struct veil_device_call __user *argument)
 	if (copy_from_user(buffer, u64_to_user_ptr(call.request), call.request_size))
 		return -EFAULT;
 
-	error = veil_audit_user_call(call.service, call.call);
+	error = veil_audit_before_user_call(call.service, call.call);
 	if (error)
 		return error;
 	error = call_with_buffer(&call, buffer);
 	if (error)
 		return error;
+	veil_audit_after_user_call(call.service, call.call);
 
 	if (copy_to_user(argument, &call, sizeof(call)))
 		return -EFAULT;

@@ -7,6 +7,7 @@
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
+#include <linux/veil_audit.h>
 
 #include "file.h"
 #include "internal.h"
@@ -193,14 +194,21 @@ long veil_enc_ioctl(struct file *file, unsigned int command, unsigned long value
 	switch (command) {
 	case VEIL_IOCTL_ENC_CREATE:
 		return ioctl_create(file, value);
-	case VEIL_IOCTL_ENC_ADD:
 	case VEIL_IOCTL_ENC_START:
+		if (enc && veil_audit_enclave_start())
+			return -EINTR;
+		fallthrough;
+	case VEIL_IOCTL_ENC_ADD:
 	case VEIL_IOCTL_ENC_LIMIT:
 		return enc ? ioctl_prepare(enc, command, argument) : -EINVAL;
 	case VEIL_IOCTL_ENC_RUN:
 		return enc ? ioctl_run(enc, argument) : -EINVAL;
 	case VEIL_IOCTL_ENC_CLIENT:
 		return enc ? ioctl_client(enc, argument) : -EINVAL;
+	case VEIL_IOCTL_ENC_EXEC:
+		if (!enc || enc->flags & VEIL_ENC_FLAG_VAULT)
+			return -EINVAL;
+		return veil_audit_enclave_exec(argument);
 	default:
 		return -ENOTTY;
 	}

@@ -73,6 +73,12 @@ impl Project {
         project
     }
 
+    /// Replaces the measured audit rules.
+    pub fn with_rules(self, rules: &str) -> Self {
+        fs::write(self.file("audit.rules"), rules).unwrap();
+        self
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }

@@ -3,7 +3,9 @@
 use serde_json::Value;
 use veil_tests::{Hostile, Running, wait_until};
 
-use crate::{AUDITED, LOAD_PAPER_RULES, Turn, fields, lines_with, status};
+use crate::{
+    AUDIT_EXECVE, AUDITED, LOAD_PAPER_RULES, Turn, boot, fetch_all, fields, lines_with, status,
+};
 
 /// The paths that were written ahead under this key.
 fn paths_ahead<'a>(events: &'a [Value], key: &str) -> Vec<&'a str> {
@@ -81,7 +83,7 @@ fn a_rule_about_the_result_selects_but_does_not_exempt() {
     let vm = Turn::take();
     let script = "rule() { auditctl -a $1,exit -F arch=b64 -S mkdir -F a1=$2 $3 -k $1; }
         rm -rf /tmp/r; mkdir /tmp/r; cd /tmp/r
-        rule never 0777 '-F success=0'; rule always 0777 '-F exit=-EEXIST'
+        rule never 0777 '-F success=0'; rule always 0777 '-F exit=1'
         mkdir new
         auditctl -A never,exit -F arch=b64 -S mkdir -F uid=0
         mkdir exempt";
@@ -91,6 +93,40 @@ fn a_rule_about_the_result_selects_but_does_not_exempt() {
     // Linux itself goes by the real result.
     let results = events.iter().flat_map(|it| fields(it, "SYSCALL"));
     assert_eq!(results.filter(|it| it["key"] == "always").count(), 0);
+}
+
+#[test]
+fn execveat_and_io_submit_are_no_way_round_a_rule() {
+    let vm = Turn::take();
+    let script = format!(
+        "set -e; cp {AUDITED} /tmp/audited
+        /tmp/audited execveat /bin/true unselected; /tmp/audited submit-write /tmp/unselected
+        {AUDIT_EXECVE} -k exec; auditctl -a always,exit -F arch=b64 -S write -F a0=3 -k write
+        /tmp/audited execveat /bin/true selected; /tmp/audited submit-write /tmp/selected"
+    );
+    vm.sh(&script).success();
+    let events = vm.new_events();
+    for (call, key) in [("execveat", "exec"), ("io_submit", "write")] {
+        let calls = Vec::from_iter(events.iter().filter(|it| it["syscall"] == call));
+        assert_eq!(calls.len(), 1, "{call}");
+        for kind in ["VEIL_CALL", "SYSCALL"] {
+            assert_eq!(fields(calls[0], kind).next().unwrap()["key"], key);
+        }
+    }
+}
+
+#[test]
+fn registering_as_auditd_hides_no_exec() {
+    let vm = boot(&[], &[]);
+    let script = format!(
+        "{AUDIT_EXECVE} && auditctl -a always,exit -F arch=b64 -S mkdir && auditctl -e 2
+        {AUDITED} as-auditd /bin/sh -c 'exec /bin/mkdir /tmp/unseen'"
+    );
+    vm.sh(&script).success();
+    let log = fetch_all(&vm);
+    let (_, after) = log.split_once("op=set audit_pid=").unwrap();
+    assert_eq!(lines_with(after, &["type=EXECVE"]).len(), 2, "{after}");
+    assert_eq!(lines_with(after, &["type=SYSCALL", " syscall=83 "]).len(), 1);
 }
 
 #[test]

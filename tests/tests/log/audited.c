@@ -4,6 +4,7 @@
 #include <arpa/inet.h>
 #include <err.h>
 #include <fcntl.h>
+#include <linux/aio_abi.h>
 #include <linux/audit.h>
 #include <linux/netlink.h>
 #include <sched.h>
@@ -11,7 +12,9 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <sys/wait.h>
@@ -20,6 +23,8 @@
 #define FLOOD_GID	4242
 #define FLOOD_TAG	0xf100d0000000000
 #define IOCTL_RELAY	0xb901
+#define IOCTL_CREATE	0xb910
+#define IOCTL_START	_IOWR(0xb9, 0x12, long[5])
 
 static long check(long result, const char *what)
 {
@@ -142,8 +147,114 @@ static int long_exec(const char *program, long count)
 	return check(execv(program, argv), program);
 }
 
+static void set_login(const char *uid)
+{
+	int file = check(open("/proc/self/loginuid", O_WRONLY | O_CLOEXEC), "loginuid");
+
+	check(write(file, uid, strlen(uid)), "loginuid");
+}
+
+/* Runs a command as a user who has logged in, or with a login uid of the user's own choice. */
+static int log_in(const char *uid, const char *own_login, char **command)
+{
+	if (!own_login)
+		set_login(uid);
+	check(setuid(atoi(uid)), "setuid");
+	/* The change of user made the file root's. */
+	check(prctl(PR_SET_DUMPABLE, 1), "prctl");
+	if (own_login)
+		set_login(own_login);
+	return check(execvp(command[0], command), command[0]);
+}
+
+/* Runs a program with 1.4 MB of arguments that audit must encode. */
+static int huge_exec(char *program)
+{
+	static char argument[100000];
+	char *argv[16] = { program };
+
+	memset(argument, ' ', sizeof(argument) - 1);
+	for (int i = 1; i < 15; i++)
+		argv[i] = argument;
+	return check(execv(program, argv), program);
+}
+
+static int start_enclaves(long count)
+{
+	while (count--) {
+		int device = check(open("/dev/veil", O_RDWR), "/dev/veil");
+		long start[5] = { 0x10000, 0x20000, 1 };
+
+		check(ioctl(device, IOCTL_CREATE, 0), "create");
+		check(ioctl(device, IOCTL_START, start), "start");
+		close(device);
+	}
+	return 0;
+}
+
+static int open_often(const char *path, long count)
+{
+	while (count--)
+		close(check(open(path, O_RDONLY), path));
+	return 0;
+}
+
+/* Writes a byte with no call of write(). */
+static int submit_write(const char *path)
+{
+	struct iocb block = {
+		.aio_fildes = check(creat(path, 0600), path),
+		.aio_lio_opcode = IOCB_CMD_PWRITE,
+		.aio_buf = (long)"x",
+		.aio_nbytes = 1,
+	};
+	aio_context_t context = 0;
+
+	check(syscall(SYS_io_setup, 1, &context), "io_setup");
+	return check(syscall(SYS_io_submit, context, 1, &(struct iocb *){ &block }), "submit") != 1;
+}
+
+/* Waits until the FIFO is opened for writing. */
+static int mkdir_after(const char *fifo, const char *path)
+{
+	check(open(fifo, O_RDONLY), fifo);
+	return check(mkdir(path, 0700), path);
+}
+
+static int exec_at(char **command)
+{
+	return check(syscall(SYS_execveat, AT_FDCWD, command[0], command, NULL, 0), command[0]);
+}
+
+static int exec_as_auditd(char **command)
+{
+	struct audit_status status = { .mask = AUDIT_STATUS_PID, .pid = getpid() };
+
+	memcpy(request.data, &status, sizeof(status));
+	send_request(AUDIT_SET, sizeof(status), 1);
+	return check(execv(command[0], command), command[0]);
+}
+
 int main(int argc, char **argv)
 {
+	if (argc > 3 && !strcmp(argv[1], "as"))
+		return log_in(argv[2], NULL, argv + 3);
+	if (argc > 4 && !strcmp(argv[1], "as-with-login"))
+		return log_in(argv[2], argv[3], argv + 4);
+	if (argc == 3 && !strcmp(argv[1], "huge-exec"))
+		return huge_exec(argv[2]);
+	if (argc == 3 && !strcmp(argv[1], "enclaves"))
+		return start_enclaves(atol(argv[2]));
+	if (argc == 4 && !strcmp(argv[1], "open"))
+		return open_often(argv[2], atol(argv[3]));
+	if (argc == 4 && !strcmp(argv[1], "mkdir-after"))
+		return mkdir_after(argv[2], argv[3]);
+	if (argc == 3 && !strcmp(argv[1], "submit-write"))
+		return submit_write(argv[2]);
+	if (argc > 2 && !strcmp(argv[1], "execveat"))
+		return exec_at(argv + 2);
+	if (argc > 2 && !strcmp(argv[1], "as-auditd"))
+		return exec_as_auditd(argv + 2);
 	if (argc == 5 && !strcmp(argv[1], "flood"))
 		return flood(atol(argv[2]), atol(argv[3]), argv[4]);
 	if (argc == 4 && !strcmp(argv[1], "message"))

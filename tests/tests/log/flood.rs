@@ -43,7 +43,7 @@ fn start_fetching(vm: &Vm, arguments: &[&str]) -> Running {
     let mut options = File::options();
     let output = options.create(true).append(true);
     let output = output.open(vm.project().file("output")).unwrap();
-    let command = vm.veilctl_command([&["log"], arguments].concat());
+    let command = vm.veilctl_command([&["log"], arguments, &["--ahead"]].concat());
     Running::start_with(command, |command| _ = command.stdout(output))
 }
 
@@ -100,6 +100,9 @@ fn drops_and_counts(mode: &str, size: usize, events: usize) {
     let number = |key: &str| status[key].as_u64().unwrap();
     assert_eq!(status["full"], true);
     assert!(number("used") + 1000 > number("capacity"), "{status}");
+
+    let lost = format!("lost {}\n", status["lost"]["records"]);
+    assert!(vm.sh("auditctl -s").success().contains(&lost));
 
     let fetch = start_fetching(&vm, &["fetch", "--archive", "archive", "--trim"]);
     fetch.wait().ends_with(0, "has lost");

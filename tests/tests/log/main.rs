@@ -3,11 +3,13 @@
 mod ahead;
 mod end;
 mod flood;
+mod measured;
 mod output;
 mod owner;
 mod records;
 mod relay;
 mod rescue;
+mod room;
 mod rules;
 mod switches;
 mod watch;
@@ -20,7 +22,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::Value;
-use veil_tests::{Outcome, SharedVm, Vm, checkout};
+use veil_tests::{Outcome, Project, SharedVm, Vm, checkout};
 
 const AUDIT_EXECVE: &str = "auditctl -a always,exit -F arch=b64 -S execve";
 const LOAD_PAPER_RULES: &str = "auditctl -R /mnt/share/audit-paper.rules";
@@ -48,10 +50,16 @@ fn equip(vm: &Vm) {
     }
 }
 
-/// `settings` are for `--set`, and `options` are other options of `veilctl run`.
+/// A VM with no measured rules. `settings` are for `--set`, and `options` are other options of
+/// `veilctl run`.
 fn boot(settings: &[&str], options: &[&str]) -> Vm {
+    boot_with_rules("", settings, options)
+}
+
+fn boot_with_rules(rules: &str, settings: &[&str], options: &[&str]) -> Vm {
     let settings = settings.iter().flat_map(|setting| ["--set", setting]);
-    let vm = Vm::boot(settings.chain(options.iter().copied()));
+    let project = Project::new().with_rules(rules);
+    let vm = Vm::boot_in(project, settings.chain(options.iter().copied()));
     equip(&vm);
     vm
 }
@@ -77,7 +85,8 @@ impl Turn {
     fn fetch(&self, format: &str) -> String {
         let cursor = self.cursor(format);
         let cursor = cursor.to_str().unwrap();
-        self.veilctl(["log", "fetch", "--format", format, "--cursor", cursor])
+        let options = ["--ahead", "--format", format, "--cursor", cursor];
+        self.veilctl(["log", "fetch"].iter().chain(&options))
             .success()
     }
 
@@ -110,6 +119,11 @@ fn parse_events(lines: &str) -> Vec<Value> {
 
 fn status(vm: &Vm) -> Value {
     serde_json::from_str(&vm.veilctl(["log", "status", "--json"]).success()).unwrap()
+}
+
+/// All that the store holds, with each entry that was written ahead.
+fn fetch_all(vm: &Vm) -> String {
+    vm.veilctl(["log", "fetch", "--ahead"]).success()
 }
 
 /// The fields of each of the event's records of this type.

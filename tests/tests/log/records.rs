@@ -6,7 +6,7 @@ use serde_json::json;
 use veil_tests::{Project, Vm};
 
 use crate::{
-    AUDIT_EXECVE, AUDITED, Turn, USER_TTY, audit_tool, boot, fields, lines_with, parse_events,
+    AUDIT_EXECVE, AUDITED, Turn, USER_TTY, audit_tool, boot, fetch_all, fields, lines_with, parse_events,
     status, value,
 };
 
@@ -40,7 +40,7 @@ fn assert_equal_to_auditd(vm: &Vm, fetched: &str) {
 
 #[test]
 fn root_cannot_erase_500_commands() {
-    let project = Project::new();
+    let project = Project::new().with_rules("");
     let disk = File::create(project.file("disk")).unwrap();
     disk.set_len(16 << 20).unwrap();
     let vm = Vm::boot_in(project, ["--disk", "disk"]);
@@ -58,7 +58,7 @@ fn root_cannot_erase_500_commands() {
     let disk = fs::read(vm.project().file("disk")).unwrap();
     assert!(disk == vec![0; disk.len()]);
 
-    let log = vm.veilctl(["log", "fetch"]).success();
+    let log = fetch_all(&vm);
     assert_equal_to_auditd(&vm, &log);
     let found = audit_tool("ausearch", &log, ["-k", "commands", "--raw"]);
     let steps = lines_with(&found, &["type=EXECVE", "step-"]);
@@ -186,7 +186,7 @@ fn the_log_begins_at_the_kernels_first_record() {
 }
 
 #[test]
-fn what_linux_loses_is_counted() {
+fn what_auditd_loses_to_its_backlog_is_in_the_log() {
     let vm = Turn::take();
     // With no auditd, there would be no backlog.
     // kauditd shares the flood's CPU, so the backlog overflows however the host runs the vCPUs.
@@ -201,15 +201,21 @@ fn what_linux_loses_is_counted() {
     );
     vm.sh(&script).success();
     let lines = vm.new_lines();
-    let stored = lines_with(&lines, &["type=SYSCALL", " gid=4242 "]).len() as u64;
-    let gaps = lines_with(&lines, &["type=UNKNOWN[1291]", "cause=linux"]);
-    let lost = gaps.iter().map(|it| value(it, "events").unwrap());
-    let lost: u64 = lost.map(|it| it.parse::<u64>().unwrap()).sum();
-    assert!(lost > 0);
-    assert_eq!(stored + lost, 300);
-    assert_eq!(status(&vm)["lost"]["linux"]["events"], lost);
-    // Records written ahead do not pass through the backlog.
-    assert_eq!(lines_with(&lines, &["veil=call", " gid=4242 "]).len(), 300);
+    let results = |log| lines_with(log, &["type=SYSCALL", " gid=4242 "]).len();
+    let auditd = fs::read_to_string(vm.project().share().join("auditd.log")).unwrap();
+    assert!(results(&auditd) < 300);
+    assert_eq!(results(&lines), 300);
+    assert_eq!(status(&vm)["lost"]["records"], 0);
+}
+
+#[test]
+fn the_kernels_log_shows_no_audit_record() {
+    let vm = boot(&[], &[]);
+    let script = format!("{AUDIT_EXECVE} && /bin/true roots-secret && sleep 1 && dmesg");
+    let kernels = vm.sh(&script).success();
+    assert!(kernels.contains("audit records go to the protected log"));
+    assert!(!kernels.contains("audit: type="), "{kernels}");
+    assert!(fetch_all(&vm).contains("roots-secret"));
 }
 
 #[test]

@@ -17,9 +17,9 @@ pub const PACKAGES: &[&str] = &["debootstrap", "e2fsprogs"];
 const SUITE: &str = "bookworm";
 const CONTENTS: [&str; 2] = [
     "--variant=minbase",
-    "--include=auditd,kmod,systemd-sysv,udev",
+    "--include=auditd,kmod,openssh-server,systemd-sysv,udev",
 ];
-const DISK_SIZE: &str = "320M";
+const DISK_SIZE: &str = "400M";
 
 pub fn build(project: &Project) -> Result<()> {
     files::copy(&packaged_ovmf(project)?, &project.fixture("debian/OVMF.fd"))?;

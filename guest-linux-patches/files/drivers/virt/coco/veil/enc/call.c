@@ -23,6 +23,8 @@ static int error_of(u32 status)
 		return -EAGAIN;
 	case VEIL_STATUS_FULL:
 		return -ENOSPC;
+	case VEIL_STATUS_LOG_FULL:
+		return -ENOBUFS;
 	default:
 		return -EINVAL;
 	}

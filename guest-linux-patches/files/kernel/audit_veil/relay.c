@@ -10,7 +10,6 @@
 
 #include <linux/file.h>
 #include <linux/fdtable.h>
-#include <linux/mman.h>
 #include <linux/net.h>
 #include <linux/pipe_fs_i.h>
 #include <linux/sched/task_stack.h>
@@ -107,35 +106,23 @@ static bool is_plain_traffic(int call, const unsigned long *args)
 }
 
 /* These reach nothing but the task itself and its children. */
-static bool is_upkeep(int call, const unsigned long *args)
+static bool is_upkeep(int call)
 {
 	switch (call) {
 	case __NR_poll:
 	case __NR_ppoll:
 	case __NR_clock_gettime:
-	case __NR_nanosleep:
-	case __NR_clock_nanosleep:
-	case __NR_futex:
 	case __NR_fork:
 	case __NR_wait4:
-	case __NR_waitid:
 	case __NR_exit:
 	case __NR_exit_group:
 	case __NR_getpid:
 	case __NR_getppid:
 	case __NR_gettid:
-	case __NR_pidfd_open:
 	case __NR_set_tid_address:
 	case __NR_rt_sigprocmask:
-	case __NR_brk:
-	case __NR_munmap:
-	case __NR_mremap:
 	case __NR_mlockall:
 		return true;
-	case __NR_madvise:
-		return (int)args[2] == MADV_DONTNEED || (int)args[2] == MADV_FREE;
-	case __NR_mmap:
-		return args[3] & MAP_ANONYMOUS && !(args[2] & PROT_EXEC);
 	default:
 		return false;
 	}
@@ -145,14 +132,14 @@ static bool is_relay_work(int call)
 {
 	unsigned long args[6];
 
-	syscall_get_arguments(current, task_pt_regs(current), args);
-	if (is_upkeep(call, args))
+	if (is_upkeep(call))
 		return true;
 
 	/* With a shared table, the descriptor could change between this check and its use. */
 	if (atomic_read(&current->files->count) != 1)
 		return false;
 
+	syscall_get_arguments(current, task_pt_regs(current), args);
 	CLASS(fd, f)(args[0]);
 	if (fd_empty(f))
 		return false;

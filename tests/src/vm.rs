@@ -83,7 +83,9 @@ impl Vm {
         let slot = Slot::take();
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let vm = VM.get_or_init(|| {
-            let mut vm = Self::boot_in(Project::in_folder(lasting_folder()), [""; 0]);
+            // Nobody trims its log, so the rules would fill it in the end.
+            let project = Project::in_folder(lasting_folder()).with_rules("");
+            let mut vm = Self::boot_in(project, [""; 0]);
             vm.veilctl.slot = None;
             vm
         });

@@ -211,6 +211,12 @@ fn three_vms_reach_rsyslog_through_reboots_an_upgrade_an_outage_and_kills() {
         println!("{sink}: {} with repeats", events.len());
         assert_eq!(alarms(&events), ["sink"].into());
     }
+    let place = |sink: &str| {
+        let cursor = fs::read(project.file(format!("archives/.cursors/{sink}.json")));
+        serde_json::from_slice::<Value>(&cursor.unwrap_or_default()).ok()
+    };
+    let is_settled = || place("tcp") == place("file") && place("tls") == place("file");
+    watch.wait_until("rsyslog was known to have stored all", is_settled);
     let refused = || {
         !lines_with(
             &watch.stderr(),

@@ -92,7 +92,7 @@ impl<'a> Delivery<'a> {
                 self.board
                     .raise(None, Kind::Sink.or_disk_full(&error), message);
             }
-            thread::sleep(RETRY_INTERVAL);
+            thread::sleep(RETRY_INTERVAL * self.failures.min(10));
             if stop.is_set() {
                 break;
             }

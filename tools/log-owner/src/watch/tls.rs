@@ -4,6 +4,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use rustls::client::Resumption;
 use rustls::crypto::ring;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -29,7 +30,7 @@ impl Tls {
         let config = config
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
-        let config = match identity {
+        let mut config = match identity {
             Some((chain, key)) => {
                 let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
                 let key = key.context("key: it holds no private key in PEM without a password")?;
@@ -39,6 +40,8 @@ impl Tls {
             }
             None => config.with_no_client_auth(),
         };
+        // rsyslog offers to resume a session with a client's certificate, and then fails it.
+        config.resumption = Resumption::disabled();
         let name = ServerName::try_from(name.to_owned())
             .with_context(|| format!("{name:?} is not a server's name"))?;
         Ok(Self {

@@ -126,7 +126,10 @@ fn registering_as_auditd_hides_no_exec() {
     let log = fetch_all(&vm);
     let (_, after) = log.split_once("op=set audit_pid=").unwrap();
     assert_eq!(lines_with(after, &["type=EXECVE"]).len(), 2, "{after}");
-    assert_eq!(lines_with(after, &["type=SYSCALL", " syscall=83 "]).len(), 1);
+    assert_eq!(
+        lines_with(after, &["type=SYSCALL", " syscall=83 "]).len(),
+        1
+    );
 }
 
 #[test]

@@ -59,7 +59,10 @@ fn they_hold_from_the_first_process_whatever_root_sets() {
         let name = format!("name=\"/tmp/{path}\"");
         ["CREATE", "DELETE"].map(|kind| lines_with(log, &["type=PATH", &name, kind]).len())
     };
-    assert_eq!([results(&log, "both"), results(&auditd, "both")], [[1; 2]; 2]);
+    assert_eq!(
+        [results(&log, "both"), results(&auditd, "both")],
+        [[1; 2]; 2]
+    );
     for (name, _) in ways {
         assert_eq!(results(&log, name), [1, 0], "{name}");
         assert_eq!(results(&auditd, name), [0, 0], "{name}");
@@ -76,7 +79,10 @@ fn they_hold_from_the_first_process_whatever_root_sets() {
     assert_eq!(lines_with(&auditd, &["type=CWD"]).len(), 2);
 
     let first = lines_with(&log, &["veil=call"])[0];
-    assert!(first.contains(" pid=1 ") || first.contains(" ppid=1 "), "{first}");
+    assert!(
+        first.contains(" pid=1 ") || first.contains(" ppid=1 "),
+        "{first}"
+    );
 }
 
 #[test]
@@ -94,11 +100,21 @@ fn a_watch_waits_for_its_path_and_follows_it() {
     let events = events(&vm);
     // A link and a rename name their new path first.
     let file = paths(&events, "file");
-    let expected = ["file", "/tmp/link", "/tmp/link", "file", "./file", "/srv/away"];
+    let expected = [
+        "file",
+        "/tmp/link",
+        "/tmp/link",
+        "file",
+        "./file",
+        "/srv/away",
+    ];
     assert_eq!(file, [&expected[..], &["/srv/deep/file"]].concat());
     let tree = paths(&events, "tree");
     assert!(tree.ends_with(&["/opt/tree/plain", "/opt/tree/mounted/below"]));
-    assert!(tree.iter().all(|it| it.starts_with("/opt/tree")), "{tree:?}");
+    assert!(
+        tree.iter().all(|it| it.starts_with("/opt/tree")),
+        "{tree:?}"
+    );
 }
 
 #[test]

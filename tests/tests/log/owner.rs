@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Instant;
@@ -128,6 +129,17 @@ fn a_reader_fetches_but_only_the_owner_trims() {
         |arguments: &[&str]| vm.veilctl([arguments, &["--key", "keys/siem.key"]].concat());
     assert!(as_reader(&TRIM[..4]).success().starts_with("type=KERNEL"));
     assert!(as_reader(&TRIM).failure().contains("only the owner"));
+
+    // A history goes on from an archive whose firmware signed no ends.
+    let old = checkout().join("tests/samples/log-archive-1-two-boots");
+    fs::create_dir(vm.project().file("folder")).unwrap();
+    fs::copy(&old, vm.project().file("folder/0.veillog")).unwrap();
+    as_reader(&["log", "fetch", "--archive", "folder"]).success();
+    let accepted = format!("policy.digests={}", digest_of(&old));
+    let report = vm
+        .veilctl(["log", "verify", "folder", "--set", &accepted])
+        .success();
+    assert_eq!(ends(&report), ["unknown", "unknown", "open"]);
 
     // VMPL1 refuses too, when asked directly with the right place.
     let report = vm.veilctl(["log", "verify", "archive", "--json"]).success();
@@ -323,4 +335,41 @@ fn an_archive_of_version_1_is_verified_offline() {
     assert!(cut.failure().contains("cut off"));
     let raw = check_sample(&["show", "--trust-emulator"], |_| {}).success();
     assert_eq!(value(raw.lines().next().unwrap(), "type"), Some("KERNEL"));
+}
+
+fn digest_of(archive: &Path) -> String {
+    hex::encode(&fs::read(archive).unwrap()[24..72])
+}
+
+fn ends(report: &str) -> Vec<&str> {
+    let ends = report.lines().filter_map(|it| it.strip_prefix("end "));
+    ends.filter_map(|it| it.trim().split(':').next()).collect()
+}
+
+#[test]
+fn two_boots_in_each_version_of_the_format_are_verified_and_shown() {
+    let project = Project::new();
+    for (name, end) in [
+        ("log-archive-1-two-boots", "unknown"),
+        ("log-folder-2", "power-off"),
+    ] {
+        let path = checkout().join("tests/samples").join(name);
+        let file =
+            fs::read_dir(&path).map_or(path.clone(), |mut it| it.next().unwrap().unwrap().path());
+        let digest = digest_of(&file);
+        let run = |name| {
+            project
+                .veilctl([
+                    "log",
+                    name,
+                    path.to_str().unwrap(),
+                    "--trust-emulator",
+                    "--digest",
+                    &digest,
+                ])
+                .success()
+        };
+        assert_eq!(ends(&run("verify")), [end; 2]);
+        assert_eq!(lines_with(&run("show"), &["type=USER", "boot-"]).len(), 2);
+    }
 }

@@ -6,8 +6,8 @@ use serde_json::json;
 use veil_tests::{Project, Vm};
 
 use crate::{
-    AUDIT_EXECVE, AUDITED, Turn, USER_TTY, audit_tool, boot, fetch_all, fields, lines_with, parse_events,
-    status, value,
+    AUDIT_EXECVE, AUDITED, Turn, USER_TTY, audit_tool, boot, fetch_all, fields, lines_with,
+    parse_events, status, value,
 };
 
 const START_AUDITD: &str = "rm -f /var/log/audit/audit.log && auditd && auditctl -m auditd-start";

@@ -40,7 +40,7 @@ impl Bench {
 
     /// Boots a VM, with `programs` from the kit in its /usr/bin.
     pub fn boot(&self, name: &str, options: &str, programs: &str) -> Guest {
-        let project = Project::new();
+        let project = Project::new().with_rules("");
         project.share_fixture("kit", "bench");
         let guest = Guest(Vm::boot_in(project, self.options(name, options)));
         host::pin_vcpus(guest.0.process().id());

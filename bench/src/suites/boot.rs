@@ -8,14 +8,16 @@ use crate::report::{PERCENT_MORE, Section};
 
 pub fn boot(bench: &Bench, project: &Project, options: &str) -> Work {
     let marker = "--set guest.command_line=rdinit=/timed --set guest.host_access=false";
-    let mut options = bench.options("boot", &format!("{marker} {options}"));
+    // This guest has no relay, so no owner could trim its log.
+    let alone = "--no-watch --no-hold --set log.when_full=drop";
+    let mut options = bench.options("boot", &format!("{marker} {alone} {options}"));
     options.extend(["--initrd".into(), kit("initrd.img").display().to_string()]);
     project.run(options).success();
     project.work_until_first_mark()
 }
 
 pub fn run(bench: &Bench, section: &mut Section) {
-    let project = Project::new();
+    let project = Project::new().with_rules("");
     for (work, backing) in [
         ("1 GiB in 2 MiB pages", "--memory 1G"),
         (

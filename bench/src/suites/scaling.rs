@@ -29,11 +29,11 @@ pub fn run(bench: &Bench, section: &mut Section) {
         let ratio = section.add(work, "tenfold", &tenfold, &usual).time_ratio();
         section.at_most(work, ratio, 10., TIMES);
     };
-    let project = Project::new();
+    let project = Project::new().with_rules("");
     let boot = |size: &&str| boot(bench, &project, &format!("--memory {size}"));
     add("Boot with 512 MiB", bench.interleave(["512M", "5G"], boot));
 
-    let options = format!("--set log.size={STORE_MIB}M");
+    let options = format!("--set log.size={STORE_MIB}M --set log.when_full=drop");
     let guest = bench.boot("scaling", &options, "grow.enclave modules");
     for (work, size, script) in [
         ("2,000 audited calls", 2000, RECORDS),

@@ -1,6 +1,7 @@
 //! Real guests: root disks, dm-verity and OVMF. Most need what only `--full` builds, and are
 //! reported as ignored without it.
 
+mod audit;
 mod debian;
 mod disk;
 mod ovmf;
@@ -26,6 +27,8 @@ macro_rules! trials {
 fn main() {
     let quick = trials![disk::a_root_disk_boots_under_dm_verity_and_a_changed_block_is_refused,];
     let long = trials![
+        audit::an_intruder_hides_nothing_behind_a_flood,
+        audit::a_login_and_a_tar_count_as_in_auditds_log,
         debian::boots_directly_with_every_service,
         debian::boots_through_ovmf_with_every_service,
         debian::a_changed_block_of_systemd_is_refused,

@@ -53,9 +53,12 @@ pub fn an_intruder_hides_nothing_behind_a_flood() {
     };
 
     let flood = "while :; do true </etc/shadow; done 2>/dev/null";
-    vm.sh(&format!("{SSH} 'touch /tmp/began; {flood}' &")).success();
+    vm.sh(&format!("{SSH} 'touch /tmp/began; {flood}' &"))
+        .success();
     vm.sh("until [ -e /tmp/began ]; do sleep 1; done").success();
-    wait_until("watch had archived", || vm.project().file("archives/server").exists());
+    wait_until("watch had archived", || {
+        vm.project().file("archives/server").exists()
+    });
     vm.sh("systemctl stop auditd veil-relay.socket veil-relay.service && auditctl -D")
         .success();
     wait_until("the flood had used its share up", || {
@@ -68,7 +71,14 @@ pub fn an_intruder_hides_nothing_behind_a_flood() {
     wait_for_alarm(&["rules", "auditctl"]);
 
     let offline = |command| {
-        let arguments = ["log", command, "archives/server", "--trust-emulator", "--set", ROOT];
+        let arguments = [
+            "log",
+            command,
+            "archives/server",
+            "--trust-emulator",
+            "--set",
+            ROOT,
+        ];
         vm.project().veilctl(arguments).success()
     };
     assert!(offline("verify").contains("lost nothing"));

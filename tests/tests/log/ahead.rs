@@ -47,8 +47,8 @@ fn a_blocked_read_is_in_the_log_and_its_result_shares_its_serial() {
         rest[..rest.find(end).unwrap()].to_owned()
     };
     assert_eq!(
-        from(entry, " ppid=", " key="),
-        from(results[0], " ppid=", " key=")
+        from(entry, " pid=", " key="),
+        from(results[0], " pid=", " key=")
     );
     assert_eq!(
         from(entry, " a0=", " a4="),

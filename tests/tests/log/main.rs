@@ -140,7 +140,7 @@ fn lines_with<'a>(text: &'a str, words: &[&str]) -> Vec<&'a str> {
 
 /// The value of a field in a raw line.
 fn value<'a>(line: &'a str, name: &str) -> Option<&'a str> {
-    let mut words = line.split(' ');
+    let mut words = line.split([' ', '\x1d']);
     words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
 }
 

@@ -73,10 +73,11 @@ fn they_hold_from_the_first_process_whatever_root_sets() {
 
     // Each reader has its own rule's key, and its own exclusions.
     let both_keys = format!("key={}", hex::encode_upper("measured\x01roots"));
-    assert_eq!(lines_with(&log, &["type=SYSCALL", &both_keys]).len(), 1);
+    let both = lines_with(&log, &["type=SYSCALL", &both_keys])[0];
     assert!(auditd.contains("key=\"roots\"") && !auditd.contains("measured"));
-    assert_eq!(lines_with(&log, &["type=CWD"]).len(), 1);
-    assert_eq!(lines_with(&auditd, &["type=CWD"]).len(), 2);
+    let directory = ["type=CWD", both.split(' ').nth(1).unwrap()];
+    let counts = [&log, &auditd].map(|log| lines_with(log, &directory).len());
+    assert_eq!(counts, [0, 1]);
 
     let first = lines_with(&log, &["veil=call"])[0];
     assert!(
@@ -91,8 +92,8 @@ fn a_watch_waits_for_its_path_and_follows_it() {
     let vm = boot_with_rules(rules, &[], &[]);
     let script = "set -e; mkdir -p /srv/deep /opt/tree/mounted /tmp/deep; cd /srv/deep
         : >other; : >/tmp/deep/file; : >/opt/beside
-        : >file; cat file; ln file /tmp/link; : >/tmp/link
-        : >new; mv new file; : >/tmp/link; : >./file
+        : >file; cat file; ln file /root/link; : >/root/link
+        : >new; mv new file; : >/root/link; : >./file
         mv /srv/deep /srv/away; : >/srv/away/file
         mkdir /srv/deep; mount -t tmpfs tmpfs /srv/deep; : >/srv/deep/file; umount /srv/deep
         : >/opt/tree/plain; mount -t tmpfs tmpfs /opt/tree/mounted; : >/opt/tree/mounted/below";
@@ -102,8 +103,8 @@ fn a_watch_waits_for_its_path_and_follows_it() {
     let file = paths(&events, "file");
     let expected = [
         "file",
-        "/tmp/link",
-        "/tmp/link",
+        "/root/link",
+        "/root/link",
         "file",
         "./file",
         "/srv/away",

@@ -48,7 +48,7 @@ fn huge_arguments_hide_no_command() {
     let script = format!("sh -c '{huge}; {huge}; {huge}; /bin/mkdir /tmp/afterwards'");
     start_as(&vm, 1000, &script);
     wait_until_held_up(&vm, 1000);
-    vm.sh("/bin/test ! -e /tmp/afterwards").success();
+    vm.sh("test ! -e /tmp/afterwards").success();
 
     let log = trim_until_done(&vm, 1000);
     assert_eq!(lines_with(&log, &["type=EXECVE", "argc=15 "]).len(), 3);
@@ -133,8 +133,14 @@ fn enclaves_hold_up_their_user_alone(settings: &[&str]) -> Vm {
 fn enclaves_cannot_crowd_out_the_owner_or_the_end() {
     let vm = enclaves_hold_up_their_user_alone(&[]);
     fs::write(vm.project().file("secret"), "secret").unwrap();
-    let measurement = "ab".repeat(48);
-    let provision = ["enclave", "provision", "--measurement", &measurement];
+    let measurement = "ab".repeat(32);
+    let provision = [
+        "enclave",
+        "provision",
+        "--name=it",
+        "--measurement",
+        &measurement,
+    ];
     vm.veilctl(provision.iter().chain(&["secret"])).success();
     if full() {
         let log = trim_until_done(&vm, 1000);

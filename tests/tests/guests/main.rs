@@ -5,6 +5,7 @@ mod audit;
 mod debian;
 mod disk;
 mod ovmf;
+mod relay;
 
 use std::path::PathBuf;
 
@@ -32,6 +33,8 @@ fn main() {
         debian::boots_directly_with_every_service,
         debian::boots_through_ovmf_with_every_service,
         debian::a_changed_block_of_systemd_is_refused,
+        relay::systemd_keeps_it_without_the_guest_tools_and_ends_the_boot_cleanly,
+        relay::it_serves_while_systemd_shuts_down,
         ovmf::linux_gets_only_the_loaders_tables_and_every_vcpu_and_all_memory,
         ovmf::only_the_measured_kernel_initrd_and_command_line_boot,
         ovmf::a_boot_file_of_another_name_is_refused,

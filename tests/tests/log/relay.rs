@@ -1,4 +1,7 @@
-//! A relay that meddles with the channel, and what `follow` makes of it.
+//! A relay that meddles with the channel, and what `follow` makes of it. The real relay's own
+//! troubles are in `stays`.
+
+mod stays;
 
 use std::fs;
 use std::io::{Read, Write};

@@ -143,6 +143,7 @@ fn change(arguments: &[Argument], warnings: &mut Vec<String>) -> Result<Change> 
             warnings.push("this rule is left out: Veil's kernel has no labels to match".into());
             return Ok(Change::None);
         }
+        warnings.push("this rule's label is ignored: Veil's kernel has no labels".into());
     }
     for (name, value) in arguments.iter().filter(|it| !is_verb(it)) {
         let added = draft.add(name, value);

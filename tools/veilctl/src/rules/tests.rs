@@ -112,6 +112,8 @@ fn what_will_not_work_as_it_reads_gets_a_warning() {
     assert_eq!(rules.lines(), ["-w /home/*/.ssh"]);
     assert!(rules.warnings[0].starts_with("audit.rules:1: this rule is left out"));
     assert!(rules.warnings[1].starts_with("audit.rules:2: * and ?"));
+    let rules = compile("-a never,user -F subj_type!=a_t").unwrap();
+    assert!(rules.warnings[0].contains("label is ignored"));
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod owner;
 #[allow(unused_imports, reason = "nothing is written here")]
 mod archive;
 #[path = "../../../tools/log-owner/src/output/mod.rs"]
+#[allow(unused_imports, reason = "no rules are read here")]
 mod output;
 #[path = "../../../tools/log-owner/src/record.rs"]
 mod record;

@@ -49,6 +49,12 @@ pub fn run<'a>(
                 has_answered = true;
                 is_last_round |= last_has_vanished && !options.keep_going;
             }
+            Round::Away(error) if is_last_round => {
+                say(format_args!(
+                    "warning: the new boot's records were not all fetched: {error:#}"
+                ));
+                break false;
+            }
             _ if is_last_round => break false,
             // A wrong address or key is an error at the start, and silence only later.
             Round::Away(error) if !has_answered => {

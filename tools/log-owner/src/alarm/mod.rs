@@ -141,7 +141,7 @@ impl<'a> Sentry<'a> {
             );
             self.raise_once(Kind::Filling, "", message);
         }
-        if let Some(message) = self.changes.overdue() {
+        for message in self.changes.unexplained(false) {
             self.raise(Kind::Rules, message);
         }
     }
@@ -176,7 +176,7 @@ impl<'a> Sentry<'a> {
     pub fn see_end(&mut self, end: u32) {
         if let Some(name) = end_name(end).filter(|_| !is_clean(end) && !self.end_told) {
             self.end_told = true;
-            if let Some(message) = self.changes.unexplained() {
+            for message in self.changes.unexplained(true) {
                 self.raise(Kind::Rules, message);
             }
             self.raise(

@@ -3,6 +3,7 @@
 //! Who asks is only Linux's claim, and root can pose as a service. So a request passes in silence
 //! only if it cannot take away anything that was being recorded.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use veil_abi::log::LOG_TYPE_CONFIG;
@@ -15,8 +16,10 @@ const NO_LOGIN: &str = "4294967295";
 /// From `linux/audit.h`.
 const LIST_EXCLUDE: &str = "5";
 const ACTION_ALWAYS: &str = "2";
-/// A shutdown stops auditd too, and has ended by then.
-const SHUTDOWN_TIME: Duration = Duration::from_secs(300);
+/// By then a boot has started auditd, and a shutdown that stopped it has ended.
+const GRACE: Duration = Duration::from_secs(300);
+const TURNED_OFF: &str = "auditing was turned off";
+const AUDITD_STOPPED: &str = "auditd was stopped";
 
 #[derive(Default)]
 pub struct Changes {
@@ -26,7 +29,9 @@ pub struct Changes {
     loader: Option<String>,
     /// A rule selects calls, so that a later one could override it.
     has_selected: bool,
-    auditd_stopped: Option<(Instant, String)>,
+    auditd_has_run: bool,
+    /// Acts that a boot or a shutdown may yet explain, with their times and messages.
+    pending: BTreeMap<&'static str, (Instant, String)>,
 }
 
 impl Changes {
@@ -64,15 +69,30 @@ impl Changes {
                 }
                 "an audit rule was added"
             }
-            "set" if is("audit_enabled", "0") => "auditing was turned off",
+            "set" if is("audit_enabled", "0") => {
+                // Debian's journald does this in every boot, and auditd then undoes it.
+                let is_journald = get("exe").is_some_and(|it| it.ends_with("/systemd-journald"));
+                let is_early = self.saw_start && self.loader.is_none() && !self.auditd_has_run;
+                if is_service && is_journald && is_early {
+                    return self.defer(TURNED_OFF, describe(TURNED_OFF));
+                }
+                TURNED_OFF
+            }
             "set" if get("audit_rate_limit").is_some_and(|it| it != "0") => {
                 "audit's rate was limited"
             }
             "set" if get("lost").is_some() => "audit's count of lost records was reset",
-            "set" if get("audit_pid").is_some() && is_service => {
-                let has_stopped = is("audit_pid", "0");
-                self.auditd_stopped =
-                    has_stopped.then(|| (Instant::now(), describe("auditd was stopped")));
+            "set" if is_service && is("audit_pid", "0") => {
+                return self.defer(AUDITD_STOPPED, describe(AUDITD_STOPPED));
+            }
+            "set" if is_service => {
+                if get("audit_pid").is_some() {
+                    self.auditd_has_run = true;
+                    self.pending.remove(AUDITD_STOPPED);
+                }
+                if get("audit_enabled").is_some() {
+                    self.pending.remove(TURNED_OFF);
+                }
                 return None;
             }
             "set" | "set_feature" | "make_equiv" if !is_service => "an audit setting was changed",
@@ -81,13 +101,15 @@ impl Changes {
         Some((act, describe(act)))
     }
 
-    /// Tells that auditd was stopped, now that no clean shutdown has explained it.
-    pub fn unexplained(&mut self) -> Option<String> {
-        Some(self.auditd_stopped.take()?.1)
+    fn defer<T>(&mut self, act: &'static str, message: String) -> Option<T> {
+        self.pending.entry(act).or_insert((Instant::now(), message));
+        None
     }
 
-    pub fn overdue(&mut self) -> Option<String> {
-        let stopped = (self.auditd_stopped).take_if(|(time, _)| time.elapsed() >= SHUTDOWN_TIME);
-        Some(stopped?.1)
+    /// Gives up the messages of deferred acts: those that are overdue, or all after an unclean end.
+    pub fn unexplained(&mut self, has_ended: bool) -> Vec<String> {
+        let due =
+            (self.pending).extract_if(.., |_, (time, _)| has_ended || time.elapsed() >= GRACE);
+        due.map(|(_, (_, message))| message).collect()
     }
 }

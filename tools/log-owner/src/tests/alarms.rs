@@ -21,6 +21,8 @@ type Heard = RefCell<Vec<(Kind, String)>>;
 
 const SERVICE: &str = "pid=7 auid=4294967295 uid=0 tty=(none) comm=\"auditctl\"";
 const OTHER_SERVICE: &str = "pid=8 auid=4294967295 uid=0 tty=(none) comm=\"auditctl\"";
+const JOURNALD: &str =
+    "pid=6 auid=4294967295 uid=0 tty=(none) exe=\"/usr/lib/systemd/systemd-journald\"";
 const PERSON: &str = "pid=9 auid=1000 uid=0 tty=(none) comm=\"auditctl\"";
 const ADD: &str = "op=add_rule list=4 prepend=0 rule_action=2 calls=59";
 const ADD_NEVER: &str = "op=add_rule list=4 prepend=1 rule_action=0 calls=59";
@@ -71,8 +73,9 @@ fn follow(requests: &[(&str, &str)], end: u32) -> (Vec<String>, ExitCode) {
     )
 }
 
-const DEBIANS_BOOT: [(&str, &str); 7] = [
+const DEBIANS_BOOT: [(&str, &str); 8] = [
     (OTHER_SERVICE, "op=exempt_relay"),
+    (JOURNALD, "op=set audit_enabled=0"),
     (OTHER_SERVICE, "op=set audit_enabled=1"),
     (OTHER_SERVICE, "op=set audit_pid=8"),
     (SERVICE, "op=set audit_backlog_limit=8192"),
@@ -95,7 +98,15 @@ fn a_normal_boot_and_a_clean_end_raise_no_alarm() {
         assert_eq!(follow(&requests, end), (vec![], ExitCode::SUCCESS));
     }
     let (alarms, _) = follow(&requests, LOG_END_FORCED_REBOOT);
-    assert!(alarms[0].starts_with("auditd was stopped"), "{alarms:?}");
+    assert!(
+        alarms.len() == 2 && alarms[0].starts_with("auditd was stopped"),
+        "{alarms:?}"
+    );
+    let (alarms, _) = follow(&DEBIANS_BOOT[..2], LOG_END_FORCED_REBOOT);
+    assert!(
+        alarms[0].starts_with("auditing was turned off"),
+        "{alarms:?}"
+    );
 }
 
 #[test]
@@ -111,6 +122,7 @@ fn each_change_is_told_once_even_if_it_poses_as_the_boots() {
     for (who, what, words) in [
         (SERVICE, "op=remove_rule list=4", "was deleted"),
         (SERVICE, "op=set audit_enabled=0", "turned off"),
+        (JOURNALD, "op=set audit_enabled=0", "turned off"),
         (SERVICE, "op=set audit_rate_limit=1", "rate was limited"),
         (SERVICE, "op=add_rule list=5 rule_action=2", "was added"),
         (OTHER_SERVICE, ADD, "was added"),

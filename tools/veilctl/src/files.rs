@@ -1,30 +1,82 @@
-//! Reading and writing files, with errors that name them.
+//! Reading files within limits, and writing them without loss. Each error names its file.
 
 use std::fs::{self, File, Permissions};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tempfile::NamedTempFile;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
 
-/// No file that a VM starts from can be larger.
-const MAX_FILE: u64 = u32::MAX as u64;
-const MAX_TEXT: u64 = 16 << 20;
-
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    read_at_most(path, MAX_FILE)
+/// The most bytes that one kind of input may have. docs/configuration.md lists them all.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    what: &'static str,
+    bytes: u64,
 }
 
-pub fn read_small(path: &Path) -> Result<Vec<u8>> {
-    read_at_most(path, MAX_TEXT)
+impl Limit {
+    pub const KEY: Self = Self::new("a key, state or signature", 1 << 20);
+    pub const TEXT: Self = Self::new("a file of settings, certificates or evidence", 16 << 20);
+    pub const IMAGE: Self = Self::new("an image, a kernel or firmware", 512 << 20);
+    pub const MODULE: Self = Self::new("a module", 1 << 30);
+    pub const LARGE: Self = Self::new("an initrd or a program", 2000 << 20);
+    /// Its size shows only once it has been read into memory.
+    const STREAM: Self = Self::new("a pipe or a device", 64 << 20);
+
+    /// `what` completes "the limit for ...".
+    pub const fn new(what: &'static str, bytes: u64) -> Self {
+        Self { what, bytes }
+    }
+
+    pub fn read(self, path: &Path) -> Result<Vec<u8>> {
+        let read = || {
+            let file = File::open(path)?;
+            let metadata = file.metadata()?;
+            self.check(metadata.len())?;
+            match metadata.is_file() || self.bytes <= Self::STREAM.bytes {
+                true => self.read_from(file),
+                false => Self::STREAM.read_from(file),
+            }
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn read_text(self, path: &Path) -> Result<String> {
+        to_text(path, &self.read(path)?)
+    }
+
+    /// Reads a stream, such as standard input, to its end.
+    pub fn read_from(self, source: impl Read) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.check(source.take(self.bytes + 1).read_to_end(&mut bytes)? as u64)?;
+        Ok(bytes)
+    }
+
+    fn check(self, size: u64) -> Result<()> {
+        let Self { what, bytes } = self;
+        let limit = match bytes.is_multiple_of(1 << 20) {
+            true => format!("{} MiB", bytes >> 20),
+            false => format!("{bytes} bytes"),
+        };
+        ensure!(size <= bytes, "it is over {limit}, the limit for {what}");
+        Ok(())
+    }
+}
+
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    Limit::LARGE.read(path)
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    to_text(path, &read_small(path)?)
+    Limit::TEXT.read_text(path)
+}
+
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    Output::claim(path, true, Limit::LARGE, "", |_| true)?.write(bytes)
 }
 
 /// Gives the same text however an editor marked its start and the ends of its lines.
@@ -38,53 +90,89 @@ pub fn to_text(path: &Path, bytes: &[u8]) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
-fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let read = || {
-        let file = File::open(path)?;
-        let mut bytes = Vec::new();
-        let size = match file.metadata()?.len() {
-            size if size > limit => size,
-            _ => file.take(limit + 1).read_to_end(&mut bytes)? as u64,
-        };
-        ensure!(size <= limit, "it has more than {limit} bytes");
-        Ok(bytes)
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
-}
-
 /// Makes a file whole or not at all, and never in the place of another.
 pub fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let create = || -> Result<()> {
-        let file = write_beside(path, bytes, mode)?;
-        file.as_file().sync_all()?;
-        file.persist_noclobber(path)
+        write_beside(path, bytes, mode)?
+            .persist_noclobber(path)
             .map_err(|failure| failure.error)?;
         Ok(())
     };
     create().with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Whoever reads the file meanwhile gets all of the old or all of the new.
-pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let replace = || -> Result<()> {
-        if let Ok(metadata) = fs::metadata(path) {
-            ensure!(metadata.is_file(), "it is not a regular file");
-            if fs::read(path).is_ok_and(|old| old == bytes) {
-                return Ok(());
-            }
-        }
-        write_beside(path, bytes, PUBLIC)?
-            .persist(path)
-            .map_err(|failure| failure.error)?;
-        Ok(())
-    };
-    replace().with_context(|| format!("cannot write {}", path.display()))
+/// Makes a file that only its user can read, and that git leaves out.
+pub fn create_key(path: &Path, bytes: &[u8]) -> Result<()> {
+    if path.symlink_metadata().is_err() {
+        crate::git::ignore_key(path)?;
+    }
+    create(path, bytes, PRIVATE)
 }
 
+/// A place where writing loses nothing of the user's.
+pub struct Output {
+    /// Past any links, which stay.
+    place: PathBuf,
+    /// Those of the file that is there.
+    permissions: Option<Permissions>,
+}
+
+impl Output {
+    /// Takes a place that is free, or holds an empty file or one that `is_ours` knows as `kind`.
+    /// With `force` any regular file will do, but never a folder, a device or a pipe.
+    pub fn claim(
+        path: &Path,
+        force: bool,
+        limit: Limit,
+        kind: &str,
+        is_ours: impl FnOnce(&[u8]) -> bool,
+    ) -> Result<Self> {
+        let claim = || {
+            let metadata = match fs::metadata(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    ensure!(!path.is_symlink(), "it is a link that leads nowhere");
+                    return Ok((path.to_owned(), None));
+                }
+                metadata => metadata?,
+            };
+            ensure!(metadata.is_file(), "it is not a regular file");
+            if !force && metadata.len() > 0 && !limit.read(path).is_ok_and(|it| is_ours(&it)) {
+                bail!("it exists, and is not {kind}; --force replaces it");
+            }
+            Ok((path.canonicalize()?, Some(metadata.permissions())))
+        };
+        let (place, permissions) =
+            claim().with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { place, permissions })
+    }
+
+    /// Whoever reads the file meanwhile gets all of the old or all of the new. Its mode stays.
+    pub fn write(self, bytes: &[u8]) -> Result<()> {
+        let Self { place, permissions } = self;
+        let write = || -> Result<()> {
+            let size = Limit::new("", bytes.len() as u64);
+            let is_file = place.is_file();
+            if is_file && size.read(&place).is_ok_and(|old| old == bytes) {
+                return Ok(());
+            }
+            let mode = permissions.as_ref().map_or(PUBLIC, |_| PRIVATE);
+            let file = write_beside(&place, bytes, mode)?;
+            if let Some(permissions) = permissions {
+                file.as_file().set_permissions(permissions)?;
+            }
+            file.persist(&place).map_err(|failure| failure.error)?;
+            Ok(())
+        };
+        write().with_context(|| format!("cannot write {}", place.display()))
+    }
+}
+
+/// The bytes are on the disk before they get their name, so a crash leaves no file cut short.
 fn write_beside(path: &Path, bytes: &[u8], mode: u32) -> Result<NamedTempFile> {
     let mut file = tempfile::Builder::new()
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(path.parent().context("it is not a file's name")?)?;
     file.write_all(bytes)?;
+    file.as_file().sync_all()?;
     Ok(file)
 }

@@ -10,10 +10,11 @@ use veil_abi::layout;
 use veil_igvm::{Image, LaunchDigest, Ovmf, Policy, Program, Trusted};
 use zerocopy::FromZeros;
 
+use crate::files::Limit;
 use crate::linux::{BootFile, Linux};
 use crate::modules::certificates;
 use crate::project::{Project, installed};
-use crate::{files, keys, ovmf};
+use crate::{keys, ovmf};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Monitor {
@@ -146,7 +147,7 @@ impl Inputs {
     }
 
     fn program(&mut self, name: &str, path: &Path, room: Range<u64>) -> Result<Program> {
-        let bytes = files::read(path).context(name.to_owned())?;
+        let bytes = Limit::IMAGE.read(path).context(name.to_owned())?;
         self.note(name, path, &bytes);
         Program::load(&bytes, room).with_context(|| format!("{name}: {}", path.display()))
     }
@@ -155,7 +156,7 @@ impl Inputs {
         let Some(path) = ovmf::path(project)? else {
             return Ok(None);
         };
-        let bytes = files::read(&path).context("guest.ovmf")?;
+        let bytes = Limit::IMAGE.read(&path).context("guest.ovmf")?;
         self.note("OVMF", &path, &bytes);
         let ovmf = ovmf::prepare(&bytes, &project.config, linux).map(Some);
         ovmf.with_context(|| format!("guest.ovmf: {}", path.display()))

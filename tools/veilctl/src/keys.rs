@@ -13,7 +13,7 @@ use veil_abi::config::PublicKey;
 use x509_cert::der::pem;
 use zeroize::Zeroizing;
 
-use crate::files;
+use crate::files::{self, Limit};
 
 enum Key {
     Private(SecretKey),
@@ -45,7 +45,7 @@ fn read(path: &Path) -> Result<Key> {
 /// Gives `decode` the label and the text of the file's first private key, or else of its first
 /// public one. A key in DER is given as PEM.
 pub(crate) fn read_pem<T>(path: &Path, decode: fn(&str, &str) -> Result<T>) -> Result<T> {
-    let bytes = Zeroizing::new(files::read_small(path)?);
+    let bytes = Zeroizing::new(Limit::KEY.read(path)?);
     if is_der(&bytes) {
         return from_der(&bytes, decode).with_context(|| path.display().to_string());
     }
@@ -118,11 +118,7 @@ fn decode(label: &str, pem: &str) -> Result<Key> {
 /// Makes a new key in a file that only its user can read, and never replaces one.
 pub fn create_private(path: &Path) -> Result<SecretKey> {
     let key = SecretKey::try_generate().context("cannot get random numbers")?;
-    files::create(
-        path,
-        key.to_pkcs8_pem(LineEnding::LF)?.as_bytes(),
-        files::PRIVATE,
-    )?;
+    files::create_key(path, key.to_pkcs8_pem(LineEnding::LF)?.as_bytes())?;
     Ok(key)
 }
 

@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 pub mod config;
 mod files;
+mod git;
 mod image;
 pub mod keys;
 mod linux;

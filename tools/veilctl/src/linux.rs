@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cpio::newc;
 use veil_abi::log::LOG_RULES_PATH;
 
-use crate::files;
+use crate::files::Limit;
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::guest::{self, Signatures};
 use crate::project::{Project, installed};
@@ -53,7 +53,7 @@ impl Linux {
         let mut linux = Self {
             rules: Rules::of_project(project)?,
             kernel: load_kernel(project, &options.kernel)?,
-            initrd: read(initrd, "share/veil/guest/initrd.img").context("initrd")?,
+            initrd: read(initrd, "share/veil/guest/initrd.img", Limit::LARGE).context("initrd")?,
             is_default,
             certificates: Vec::new(),
             signatures: None,
@@ -94,7 +94,7 @@ impl Linux {
 impl BootFile {
     /// Whether this is the install tree's kernel, or a copy of it.
     pub fn is_veils_kernel(&self) -> bool {
-        read(None, DEFAULT_KERNEL).is_ok_and(|veils| veils.bytes == self.bytes)
+        read(None, DEFAULT_KERNEL, Limit::IMAGE).is_ok_and(|veils| veils.bytes == self.bytes)
     }
 
     pub fn kernel_release(&self) -> Result<&[u8]> {
@@ -105,7 +105,7 @@ impl BootFile {
 
 pub fn load_kernel(project: &Project, option: &Option<PathBuf>) -> Result<BootFile> {
     let chosen = choose(project, option, &project.config.guest.kernel);
-    let kernel = read(chosen, DEFAULT_KERNEL).context("kernel")?;
+    let kernel = read(chosen, DEFAULT_KERNEL, Limit::IMAGE).context("kernel")?;
     check_kernel(&kernel.bytes).with_context(|| kernel.source.display().to_string())?;
     Ok(kernel)
 }
@@ -114,9 +114,9 @@ fn choose(project: &Project, option: &Option<PathBuf>, key: &Option<PathBuf>) ->
     option.clone().or_else(|| Some(project.path(key.as_ref()?)))
 }
 
-fn read(chosen: Option<PathBuf>, default: &str) -> Result<BootFile> {
+fn read(chosen: Option<PathBuf>, default: &str, limit: Limit) -> Result<BootFile> {
     let source = chosen.map_or_else(|| installed(default), Ok)?;
-    let bytes = files::read(&source)?;
+    let bytes = limit.read(&source)?;
     Ok(BootFile { source, bytes })
 }
 

@@ -11,6 +11,7 @@ pub const CONFIG_FILE: &str = "veil.toml";
 pub const RULES_FILE: &str = "audit.rules";
 pub const IMAGE_FILE: &str = "veil.igvm";
 pub const BOOT_FOLDER: &str = "veil.boot";
+pub const KEYS_FOLDER: &str = "keys";
 pub const OWNER_KEY_FILE: &str = "keys/owner.key";
 pub const OWNER_PUBLIC_KEY_FILE: &str = "keys/owner.pub";
 pub const MODULE_KEY_FILE: &str = "keys/module.key";

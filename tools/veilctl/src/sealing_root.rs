@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use zeroize::Zeroizing;
 
-use crate::files;
+use crate::files::{self, Limit};
 
 pub const SEALING_ROOT_FILE: &str = "keys/sealing.key";
 const PREFIX: &str = "veil-sealing-root-1";
@@ -14,11 +14,11 @@ pub fn create(path: &Path) -> Result<()> {
     let mut root = Zeroizing::new([0; 32]);
     getrandom::fill(&mut *root).context("cannot get random numbers")?;
     let text = Zeroizing::new(format!("{PREFIX} {}\n", hex::encode(*root)));
-    files::create(path, text.as_bytes(), files::PRIVATE)
+    files::create_key(path, text.as_bytes())
 }
 
 pub fn read(path: &Path) -> Result<Zeroizing<[u8; 32]>> {
-    let text = Zeroizing::new(files::read_text(path)?);
+    let text = Zeroizing::new(Limit::KEY.read_text(path)?);
     let mut root = Zeroizing::new([0; 32]);
     let digits = text.trim().strip_prefix(PREFIX);
     digits

@@ -7,13 +7,13 @@ use p384::SecretKey;
 
 use super::say;
 use crate::project::{
-    CONFIG_FILE, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE,
-    ProjectOptions, RULES_FILE,
+    CONFIG_FILE, KEYS_FOLDER, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE, OWNER_KEY_FILE,
+    OWNER_PUBLIC_KEY_FILE, ProjectOptions, RULES_FILE,
 };
 use crate::sealing_root::{self, SEALING_ROOT_FILE};
-use crate::{config, files, keys, module_certificate, rules};
+use crate::{config, files, git, keys, module_certificate, rules};
 
-const IGNORED: &str = "/keys/*.key\n/veil.boot/\n/veil.igvm\n/veil.initrd\n/veil.log/\n";
+const IGNORED: [&str; 4] = ["/veil.boot/", "/veil.igvm", "/veil.initrd", "/veil.log/"];
 
 /// Makes only what is missing, so a second run finishes one that was interrupted.
 pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
@@ -24,10 +24,15 @@ pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
-                .create(folder.join("keys"))
+                .create(folder.join(KEYS_FOLDER))
         })
         .with_context(|| format!("cannot make a project in {}", folder.display()))?;
 
+    // Before any key exists, and beside the keys, where no rule from above can undo it.
+    ignore(&folder.join(KEYS_FOLDER), &[git::ALL_KEYS])?;
+    if !exists(&folder.join(CONFIG_FILE)) || !exists(&folder.join(git::IGNORE_FILE)) {
+        ignore(&folder, &IGNORED.map(str::as_bytes))?;
+    }
     make_pair(
         &folder.join(OWNER_KEY_FILE),
         &folder.join(OWNER_PUBLIC_KEY_FILE),
@@ -40,17 +45,24 @@ pub fn run(options: &ProjectOptions, folder: Option<PathBuf>) -> Result<()> {
     )?;
     make(&folder.join(SEALING_ROOT_FILE), sealing_root::create)?;
     // A veil.toml that is there already may name other rules, or none.
-    let config = files::read_text(&folder.join(CONFIG_FILE));
+    let config = files::Limit::TEXT.read_text(&folder.join(CONFIG_FILE));
     let names_rules = config.map_or(true, |it| it.contains(&format!("\"{RULES_FILE}\"")));
-    let texts = [(".gitignore", IGNORED), (CONFIG_FILE, config::TEMPLATE)];
     let rules = names_rules.then_some((RULES_FILE, rules::TEMPLATE));
-    for (name, text) in rules.into_iter().chain(texts) {
+    for (name, text) in rules.into_iter().chain([(CONFIG_FILE, config::TEMPLATE)]) {
         make(&folder.join(name), |path| {
             files::create(path, text.as_bytes(), files::PUBLIC)
         })?;
     }
     if !options.overrides.is_empty() {
         say("warning: --set is not saved; edit veil.toml to keep a value");
+    }
+    Ok(())
+}
+
+fn ignore(folder: &Path, rules: &[&[u8]]) -> Result<()> {
+    if git::ignore(folder, rules)? {
+        let file = folder.join(git::IGNORE_FILE);
+        say(format_args!("added to {}", file.display()));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{print, say};
-use crate::files;
+use crate::files::Limit;
 use crate::project::{IMAGE_FILE, Project, ProjectOptions};
 
 #[derive(clap::Args)]
@@ -22,8 +22,8 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         Some(file) => file.clone(),
         None => Project::open(project)?.path(IMAGE_FILE),
     };
-    let measured =
-        veil_igvm::measure(&files::read(&file)?).with_context(|| file.display().to_string())?;
+    let measured = veil_igvm::measure(&Limit::IMAGE.read(&file)?)
+        .with_context(|| file.display().to_string())?;
     if !measured.order_suits_qemu {
         say(
             "warning: QEMU may measure this file in another order, and so get another digest: \

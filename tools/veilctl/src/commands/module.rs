@@ -8,12 +8,13 @@ use veil_module::signature::{self, HashKind};
 use veil_module::{Module, Trust};
 
 use super::{print, say};
+use crate::files::{self, Limit};
+use crate::linux;
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::rehearsal::{Rehearsal, Verdict};
 use crate::modules::signer::Signer;
 use crate::modules::unpack::unpack;
 use crate::project::{Project, ProjectOptions};
-use crate::{files, linux};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -102,7 +103,7 @@ fn sign(project: &ProjectOptions, options: &SignOptions) -> Result<()> {
         Hash::Sha512 => HashKind::Sha512,
     };
     for path in &options.modules {
-        let file = files::read(path)?;
+        let file = Limit::MODULE.read(path)?;
         let content = unsigned_module(&file).with_context(|| path.display().to_string())?;
         let output = options.output.as_ref().unwrap_or(path);
         // Through a link, as sign-file's users expect, and not in its place.
@@ -146,7 +147,8 @@ fn verify(project: &Project, options: &VerifyOptions) -> Result<ExitCode> {
 
     let mut status = ExitCode::SUCCESS;
     for path in &options.modules {
-        let file = files::read(path)
+        let file = Limit::MODULE
+            .read(path)
             .and_then(|file| unpack(file).with_context(|| path.display().to_string()));
         let verdict = match file {
             Ok(file) => rehearsal.judge(&file),

@@ -20,7 +20,7 @@ pub use self::log::{Log, Mode, WhenFull};
 pub use self::overrides::Override;
 pub use self::values::OvmfChoice;
 use self::values::{CommandLine, Parsed, Readers, Settings, Size, Version};
-use crate::files;
+use crate::files::Limit;
 use crate::project::OWNER_PUBLIC_KEY_FILE;
 
 /// What `veilctl init` writes.
@@ -107,7 +107,7 @@ impl Config {
     /// Without a file, every key has its default.
     pub fn load(file: Option<&Path>, overrides: &[Override]) -> Result<Self> {
         match file {
-            Some(file) => Self::parse(file, &files::read_text(file)?, overrides),
+            Some(file) => Self::parse(file, &Limit::TEXT.read_text(file)?, overrides),
             None => Self::parse(Path::new(""), "version = 1", overrides),
         }
     }

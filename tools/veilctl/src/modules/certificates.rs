@@ -14,7 +14,7 @@ use x509_cert::der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION, SECP_38
 use x509_cert::ext::pkix::SubjectKeyIdentifier;
 use x509_cert::spki::SubjectPublicKeyInfoOwned;
 
-use crate::files;
+use crate::files::Limit;
 use crate::project::Project;
 
 #[derive(Clone)]
@@ -61,7 +61,7 @@ pub fn setting(certificates: &[Certificate]) -> String {
 
 /// All in a file of PEM or DER, which may also hold a key as Linux's signing_key.pem does.
 pub fn read(path: &Path) -> Result<Vec<Certificate>> {
-    let bytes = files::read_small(path)?;
+    let bytes = Limit::TEXT.read(path)?;
     let read = || {
         let text = str::from_utf8(&bytes).unwrap_or_default();
         ensure!(

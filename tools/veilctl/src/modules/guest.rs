@@ -12,7 +12,7 @@ use veil_module::signature::HashKind;
 
 use super::certificates::Certificate;
 use super::signer::Signer;
-use crate::files;
+use crate::files::{self, Limit};
 use crate::linux::Entry;
 use crate::project::{Project, SIGNATURES_FILE, installed};
 
@@ -44,7 +44,7 @@ impl Signatures {
 
     fn load(project: &Project, certificates: &[Certificate]) -> Result<Self> {
         let path = project.path(SIGNATURES_FILE);
-        let signatures = Self::parse(&files::read_text(&path)?);
+        let signatures = Self::parse(&Limit::TEXT.read_text(&path)?);
         let signatures = signatures.with_context(|| path.display().to_string())?;
         let mut fingerprints = certificates.iter().map(|it| it.key.fingerprint.to_string());
         ensure!(
@@ -98,7 +98,7 @@ pub fn add_modules(
             entries.push(Entry::folder(name));
             continue;
         }
-        let mut bytes = files::read(&path)?;
+        let mut bytes = Limit::MODULE.read(&path)?;
         if is_module(&path) {
             let hash = hex::encode(Sha384::digest(&bytes));
             if let Some(signer) = &signer {
@@ -123,7 +123,7 @@ pub fn add_modules(
 pub fn sample() -> Result<Vec<u8>> {
     let root = installed(INSTALLED)?;
     let found = walk(&root)?.into_iter().find(|path| is_module(path));
-    files::read(&found.with_context(|| format!("{} holds no module", root.display()))?)
+    Limit::MODULE.read(&found.with_context(|| format!("{} holds no module", root.display()))?)
 }
 
 fn is_module(path: &Path) -> bool {

@@ -10,7 +10,7 @@ use veil_module::{
 };
 
 use super::guest;
-use crate::files;
+use crate::files::Limit;
 use crate::linux::BootFile;
 use crate::project::installed;
 
@@ -173,7 +173,7 @@ impl Surroundings for Symbols<'_> {
 /// Each line of Kbuild's list has a checksum, a symbol and its module's path, between tabs.
 fn installed_exports() -> Result<BTreeMap<Vec<u8>, String>> {
     let path = installed("share/veil/linux/Module.symvers")?;
-    let text = files::read_text(&path)?;
+    let text = Limit::TEXT.read_text(&path)?;
     let exports = text.lines().map(|line| {
         let mut fields = line.split('\t').skip(1);
         let (symbol, module) = (fields.next()?, fields.next()?.rsplit('/').next()?);

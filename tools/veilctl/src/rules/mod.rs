@@ -17,13 +17,13 @@ use veil_verifier::printable;
 pub use self::attested::AttestedRules;
 use self::line::{Change, Line};
 use self::rule::Rule;
-use crate::files;
+use crate::files::Limit;
 use crate::project::Project;
 
 /// What `veilctl init` writes.
 pub const TEMPLATE: &str = include_str!("template.rules");
 
-const MAX_FILE: usize = 1 << 20;
+const MAX_FILE: Limit = Limit::new("a file of rules", 1 << 20);
 
 /// The rules that are in force after a file's last line.
 #[derive(Debug, Default)]
@@ -50,7 +50,7 @@ impl Rules {
             return Ok(Self::default());
         };
         let path = project.path(name);
-        let rules = Self::compile(&path, &files::read_small(&path).context("log.rules")?)?;
+        let rules = Self::compile(&path, &MAX_FILE.read(&path).context("log.rules")?)?;
         ensure!(
             rules.entries.is_empty() || !project.config.guest.command_line.turns_audit_off(),
             "guest.command_line turns auditing off, so the rules of log.rules would record \
@@ -61,10 +61,6 @@ impl Rules {
 
     fn compile(path: &Path, bytes: &[u8]) -> Result<Self> {
         let file = path.display();
-        ensure!(
-            bytes.len() <= MAX_FILE,
-            "{file}: a file of rules has at most {MAX_FILE} bytes"
-        );
         let mut rules = Self {
             sha256: Some(hex::encode(Sha256::digest(bytes))),
             ..Self::default()

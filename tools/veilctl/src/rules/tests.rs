@@ -192,8 +192,6 @@ fn each_limit_is_reached_and_not_passed() {
     limit(254, "256 bytes", &repeated("-w /a -k a -k ", "k"));
     limit(255, "255 bytes", &repeated("-w /", "n"));
     limit(2047, "4096 bytes", &repeated("-w ", "/n"));
-    let message = compile(vec![b'\n'; MAX_FILE + 1]).unwrap_err().to_string();
-    assert!(message.contains("at most 1048576 bytes"), "{message}");
 }
 
 #[test]

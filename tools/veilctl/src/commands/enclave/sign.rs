@@ -13,7 +13,8 @@ use zerocopy::IntoBytes;
 
 use super::subject::{Prediction, parse_program};
 use crate::commands::print;
-use crate::{files, keys};
+use crate::files::{self, Limit};
+use crate::keys;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -69,7 +70,7 @@ pub fn run(options: &Options) -> Result<()> {
         files::replace(&signature_path(manifest), signature.as_bytes())?;
     }
     if let Some(path) = &options.program {
-        let bytes = files::read(path)?;
+        let bytes = Limit::LARGE.read(path)?;
         let program = parse_program(path, &bytes)?;
         write_at(
             path,

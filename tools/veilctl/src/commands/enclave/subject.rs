@@ -10,7 +10,7 @@ use veil_manifest::Profile;
 use veil_manifest::source::{Launch, signature_path};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::files;
+use crate::files::Limit;
 use crate::project::installed;
 
 pub struct Prediction {
@@ -39,7 +39,7 @@ impl Prediction {
     ) -> Result<Self> {
         let launch = Launch::new(manifest, profile)?;
         let path = installed("share/veil/sdk/runtime.elf")?;
-        let runtime = files::read(&path)?;
+        let runtime = Limit::LARGE.read(&path)?;
         let image = launch.image(&runtime);
         Ok(Self::of(
             &image.map_err(|error| anyhow!("{}: {error}", path.display()))?,
@@ -63,7 +63,7 @@ impl Prediction {
 
     /// Of a program that veil-cc has linked.
     pub fn of_program(path: &Path) -> Result<Self> {
-        let bytes = files::read(path)?;
+        let bytes = Limit::LARGE.read(path)?;
         let program = parse_program(path, &bytes)?;
         let prediction =
             Self::of_unsigned_program(&program).and_then(|it| it.signed(program.signature()));
@@ -76,7 +76,7 @@ impl Prediction {
         let Some(path) = manifest.map(signature_path).filter(|it| it.exists()) else {
             return Ok(unsigned);
         };
-        let signature = Signature::read_from_bytes(&files::read(&path)?)
+        let signature = Signature::read_from_bytes(&Limit::KEY.read(&path)?)
             .ok()
             .context("it is not a signature");
         signature

@@ -11,9 +11,10 @@ use veil_launcher::{Boot, HostAccess, RunOptions};
 
 use super::build::{ImageOptions, check_owner_key, warn_of_idle_denials};
 use super::say;
+use crate::files::{self, Limit};
+use crate::image;
 use crate::linux::Linux;
 use crate::project::{BOOT_FOLDER, IMAGE_FILE, Project, ProjectOptions, QEMU, installed};
-use crate::{files, image};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,7 +43,7 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
     let linux = Linux::load(&project, &options.image.linux)?;
     let igvm = match &options.igvm {
         Some(path) => {
-            let igvm = files::read(path)?;
+            let igvm = Limit::IMAGE.read(path)?;
             veil_igvm::check(&igvm).with_context(|| path.display().to_string())?;
             igvm
         }

@@ -14,7 +14,8 @@ use veil_verifier::KeyService;
 
 use crate::config::values::{Parsed, Size, Version, Within};
 use crate::config::{Override, describe};
-use crate::{files, target};
+use crate::files::Limit;
+use crate::target;
 
 pub type Seconds = Within<1, 86_400>;
 
@@ -135,7 +136,7 @@ impl Config {
             #[serde(rename = "version")]
             _version: Version,
         }
-        let text = files::read_text(file)?;
+        let text = Limit::TEXT.read_text(file)?;
         let locate = |error: toml::de::Error| describe(file, &text, error.span(), error.message());
         toml::from_str::<Versioned>(&text).map_err(locate)?;
         let config: Self = toml::from_str(&text).map_err(locate)?;

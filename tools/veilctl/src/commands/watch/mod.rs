@@ -12,7 +12,7 @@ use veil_verifier::Target;
 
 use self::config::{Config, SinkConfig, TlsConfig, VmConfig};
 use super::print;
-use crate::files;
+use crate::files::Limit;
 use crate::linux::LinuxOptions;
 use crate::project::ProjectOptions;
 use crate::target::{TargetOptions, Vm};
@@ -177,7 +177,7 @@ impl SinkConfig {
 impl TlsConfig {
     fn load(&self, folder: &Path, host: &str) -> Result<Tls> {
         let read = |path: &PathBuf| -> Result<String> {
-            let text = files::read_text(&folder.join(path))?;
+            let text = Limit::TEXT.read_text(&folder.join(path))?;
             Ok(text.lines().flat_map(|line| [line.trim(), "\n"]).collect())
         };
         ensure!(

@@ -83,7 +83,7 @@ fn a_run_with_overrides_leaves_the_projects_image_alone() {
     run(&["--no-monitor"]);
     assert!(fs::read(project.file("veil.igvm")).unwrap() == before);
 
-    fs::write(project.file("veil.igvm"), "stale").unwrap();
+    fs::write(project.file("veil.igvm"), "").unwrap();
     run(&[]);
     assert!(fs::read(project.file("veil.igvm")).unwrap() == before);
 }

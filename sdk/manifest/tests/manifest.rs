@@ -119,3 +119,17 @@ fn arguments_and_variables_follow_their_patterns() {
     let environment = manifest.environment(offered.map(Vec::from).into());
     assert_eq!(environment, expected.map(Vec::from));
 }
+
+#[test]
+fn a_size_has_one_meaning_however_it_is_spelt() {
+    let with = |size: &str| compile(&format!("version = 1\nlimits.memory = {size}"), None);
+    let plain = with("67108864").unwrap();
+    for size in [
+        "64M", "64m", "64MB", "64MiB", "64 MiB", "65536K", "67108864",
+    ] {
+        assert_eq!(with(&format!("{size:?}")).unwrap(), plain, "{size}");
+    }
+    for bad in ["", "G", "1.5G", "-1M", "1X", "0M", "99999999999T"] {
+        assert!(with(&format!("{bad:?}")).is_err(), "{bad}");
+    }
+}

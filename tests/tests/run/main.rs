@@ -2,6 +2,7 @@
 
 mod devices;
 mod endings;
+mod files;
 mod host_access;
 mod streams;
 

@@ -37,8 +37,9 @@ impl Limit {
             let file = File::open(path)?;
             let metadata = file.metadata()?;
             self.check(metadata.len())?;
-            match metadata.is_file() || self.bytes <= Self::STREAM.bytes {
-                true => self.read_from(file),
+            match metadata.is_file() {
+                true => self.read_sized(file, metadata.len()),
+                false if self.bytes <= Self::STREAM.bytes => self.read_from(file),
                 false => Self::STREAM.read_from(file),
             }
         };
@@ -51,7 +52,13 @@ impl Limit {
 
     /// Reads a stream, such as standard input, to its end.
     pub fn read_from(self, source: impl Read) -> Result<Vec<u8>> {
+        self.read_sized(source, self.bytes)
+    }
+
+    /// A buffer that grew would take twice the room, and leave copies of a key behind.
+    fn read_sized(self, source: impl Read, expected: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
+        bytes.try_reserve_exact(expected as usize + 1)?;
         self.check(source.take(self.bytes + 1).read_to_end(&mut bytes)? as u64)?;
         Ok(bytes)
     }

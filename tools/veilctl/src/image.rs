@@ -10,7 +10,7 @@ use veil_abi::layout;
 use veil_igvm::{Image, LaunchDigest, Ovmf, Policy, Program, Trusted};
 use zerocopy::FromZeros;
 
-use crate::files::Limit;
+use crate::files::{Limit, Output};
 use crate::linux::{BootFile, Linux};
 use crate::modules::certificates;
 use crate::project::{Project, installed};
@@ -33,6 +33,13 @@ impl Built {
     pub fn digest(&self) -> Result<LaunchDigest> {
         Ok(veil_igvm::measure(&self.igvm)?.digest)
     }
+}
+
+/// Takes a place for an image, where only an image of Veil may be already.
+pub fn claim(path: &Path, force: bool) -> Result<Output> {
+    Output::claim(path, force, Limit::IMAGE, "an image of Veil", |old| {
+        veil_igvm::config(old).is_ok_and(|it| it.is_some())
+    })
 }
 
 pub fn build(project: &Project, linux: &Linux, monitor: Monitor) -> Result<Built> {

@@ -1,13 +1,13 @@
 //! The kernel and initrd that the host hands to the loader.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use cpio::newc;
 use veil_abi::log::LOG_RULES_PATH;
 
-use crate::files::Limit;
+use crate::files::{Limit, Output};
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::guest::{self, Signatures};
 use crate::project::{Project, installed};
@@ -16,6 +16,7 @@ use crate::rules::Rules;
 const DEFAULT_KERNEL: &str = "share/veil/guest/bzImage";
 /// Where the kernel finds the certificates when it checks modules itself.
 const CERTIFICATES: &str = "etc/veil/module-certificates.der";
+const FIRST_FOLDERS: [&str; 2] = ["etc", "etc/veil"];
 
 #[derive(clap::Args)]
 pub struct LinuxOptions {
@@ -72,7 +73,7 @@ impl Linux {
 
     fn complete_initrd(&mut self, project: &Project, rules: Vec<u8>) -> Result<()> {
         let config = &project.config;
-        let mut entries = Vec::from(["etc", "etc/veil"].map(Entry::folder));
+        let mut entries = Vec::from(FIRST_FOLDERS.map(Entry::folder));
         if !config.guest.run.is_empty() {
             let script = config.guest.run.clone().into_bytes();
             entries.push(Entry::file("etc/veil/run", 0o755, script));
@@ -190,8 +191,17 @@ impl Entry {
     }
 }
 
-/// Linux unpacks one archive after another, if each starts at a multiple of four bytes.
-fn append(initrd: &mut Vec<u8>, entries: &[Entry]) -> Result<()> {
+/// Takes a place for a completed initrd, where only another may be already.
+pub fn claim_initrd(path: &Path, force: bool) -> Result<Output> {
+    // No other program writes these two folders with every number and time zero.
+    let mark = pack(&FIRST_FOLDERS.map(Entry::folder))?;
+    let kind = "an initrd that veilctl completed";
+    Output::claim(path, force, Limit::LARGE, kind, |old| {
+        memchr::memmem::rfind(old, &mark).is_some()
+    })
+}
+
+fn pack(entries: &[Entry]) -> Result<Vec<u8>> {
     let mut archive = Vec::new();
     for Entry { name, mode, bytes } in entries {
         let mut entry = newc::Builder::new(name)
@@ -200,6 +210,12 @@ fn append(initrd: &mut Vec<u8>, entries: &[Entry]) -> Result<()> {
         entry.write_all(bytes)?;
         entry.finish()?;
     }
+    Ok(archive)
+}
+
+/// Linux unpacks one archive after another, if each starts at a multiple of four bytes.
+fn append(initrd: &mut Vec<u8>, entries: &[Entry]) -> Result<()> {
+    let mut archive = pack(entries)?;
     newc::trailer(&mut archive)?;
     // The initrd may be the complete one that `veilctl build` wrote.
     if !initrd.ends_with(&archive) {

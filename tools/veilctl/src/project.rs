@@ -1,6 +1,7 @@
 //! The folder that a command works in, and the tree that veilctl was installed with.
 
 use std::env;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -58,6 +59,7 @@ impl Project {
             None => {
                 let current = env::current_dir().context("cannot find the current folder")?;
                 let found = current.ancestors().find(|it| it.join(CONFIG_FILE).exists());
+                found.map(check_owner).transpose()?;
                 found.unwrap_or(&current).to_owned()
             }
         };
@@ -88,6 +90,29 @@ impl Project {
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         self.folder.join(path)
     }
+}
+
+/// A project says which VMs to trust and which files to give them, so another user's is never
+/// taken unasked. Root can change any file anyway.
+fn check_owner(folder: &Path) -> Result<()> {
+    let user = rustix::process::geteuid().as_raw();
+    let behind_sudo = env::var("SUDO_UID").ok().filter(|_| user == 0);
+    let trusted = [
+        Some(0),
+        Some(user),
+        behind_sudo.and_then(|it| it.parse().ok()),
+    ];
+    let file = folder.join(CONFIG_FILE);
+    for metadata in [file.symlink_metadata(), file.metadata(), folder.metadata()] {
+        let owner = metadata.with_context(|| file.display().to_string())?.uid();
+        ensure!(
+            trusted.contains(&Some(owner)),
+            "{} or its folder belongs to another user (uid {owner}); if you trust it, pass -C {}",
+            file.display(),
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 pub const QEMU: &str = "libexec/veil/qemu-system-x86_64";

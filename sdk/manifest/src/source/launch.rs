@@ -10,7 +10,8 @@ use veil_image::layout::{DEFAULT_MAX_THREADS, Settings};
 use super::compile;
 use crate::{Manifest, Profile};
 
-const MAX_TEXT: u64 = 64 << 20;
+/// The most bytes that a manifest's file may have.
+pub const MAX_TEXT: u64 = 64 << 20;
 
 /// A compiled manifest.
 pub struct Launch(Vec<u8>);
@@ -49,11 +50,23 @@ pub fn signature_path(manifest: &Path) -> PathBuf {
 fn read_text(file: &Path) -> io::Result<String> {
     let name = file.display();
     let mut bytes = Vec::new();
-    File::open(file)
-        .and_then(|file| file.take(MAX_TEXT + 1).read_to_end(&mut bytes))
-        .map_err(|error| io::Error::other(format!("cannot read {name}: {error}")))?;
+    let read = File::open(file).and_then(|file| {
+        let metadata = file.metadata()?;
+        let expected = if metadata.is_file() {
+            metadata.len()
+        } else {
+            MAX_TEXT
+        };
+        // A buffer that grew would take twice the limit.
+        bytes.try_reserve_exact(expected.min(MAX_TEXT) as usize + 1)?;
+        file.take(MAX_TEXT + 1).read_to_end(&mut bytes)
+    });
+    read.map_err(|error| io::Error::other(format!("cannot read {name}: {error}")))?;
     if bytes.len() as u64 > MAX_TEXT {
-        return Err(io::Error::other(format!("{name} is too large")));
+        return Err(io::Error::other(format!(
+            "cannot read {name}: it is over {} MiB, the limit for a manifest",
+            MAX_TEXT >> 20
+        )));
     }
     String::from_utf8(bytes).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];

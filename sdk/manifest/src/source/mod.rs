@@ -15,7 +15,7 @@ use toml::Spanned;
 
 use crate::path::beneath;
 use crate::{KeySource, MORE_ARGUMENTS, Manifest, Profile, Protected};
-pub use launch::{Launch, signature_path};
+pub use launch::{Launch, MAX_TEXT, signature_path};
 use values::{Absolute, ProfileName, Sha256, ShortName, Size, Text, Variable, Version};
 
 /// What is wrong with a manifest.
@@ -45,8 +45,25 @@ impl Error {
     pub fn describe(&self, file: impl fmt::Display, text: &str) -> String {
         let start = self.span.as_ref().map_or(0, |span| span.start);
         let newlines = text.bytes().take(start).filter(|&byte| byte == b'\n');
-        format!("{file}:{}: {}", newlines.count() + 1, self.cause)
+        format!("{file}:{}: {}", newlines.count() + 1, excerpt(&self.cause))
     }
+}
+
+/// A user's text as a message may quote it: one line, with no control code, and only the start
+/// and the end of a long one.
+pub fn excerpt(text: &str) -> String {
+    const KEPT: usize = 500;
+    let head = text.floor_char_boundary(KEPT);
+    let tail = text.floor_char_boundary(text.len().saturating_sub(KEPT));
+    let text = match tail.checked_sub(head) {
+        Some(gap @ 100..) => format!("{}[{gap} more bytes]{}", &text[..head], &text[tail..]),
+        _ => text.into(),
+    };
+    let shown = text.chars().map(|it| match it.is_control() {
+        true => it.escape_default().to_string(),
+        false => it.into(),
+    });
+    shown.collect()
 }
 
 impl From<toml::de::Error> for Error {

@@ -98,6 +98,28 @@ from_text!(
     }
 );
 
+/// Reads a number of bytes, with an optional binary unit: `4096`, `512M`, `6 GiB`. Every size that
+/// a user gives to Veil has this form.
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let text = text.replace(' ', "");
+    let unit = text.trim_start_matches(|c: char| c == '+' || c.is_ascii_digit());
+    let number = text[..text.len() - unit.len()].parse::<u64>().ok();
+    let shift = match unit.to_ascii_uppercase().as_str() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(10),
+        "M" | "MB" | "MIB" => Some(20),
+        "G" | "GB" | "GIB" => Some(30),
+        "T" | "TB" | "TIB" => Some(40),
+        _ => None,
+    };
+    let (number, shift) = number
+        .zip(shift)
+        .ok_or("expected a whole number and a unit (K, M, G or T), such as 1536M")?;
+    number
+        .checked_mul(1 << shift)
+        .ok_or("the size is too large")
+}
+
 /// A number of bytes, or a string such as "64M".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "toml::Value")]
@@ -107,14 +129,9 @@ impl TryFrom<toml::Value> for Size {
     type Error = &'static str;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let with_unit = |text: &str| {
-            let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
-            let power = "KMGT".find(&unit.to_uppercase())? + 1;
-            digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
-        };
         let size = match value {
             toml::Value::Integer(bytes) => bytes.try_into().ok(),
-            toml::Value::String(text) => with_unit(&text),
+            toml::Value::String(text) => parse_size(&text).ok(),
             _ => None,
         };
         let size = size.filter(|size| (1..1 << 47).contains(size));

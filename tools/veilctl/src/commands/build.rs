@@ -5,15 +5,20 @@ use serde_json::json;
 
 use super::{print, say};
 use crate::image::{self, Monitor};
-use crate::linux::{Linux, LinuxOptions};
+use crate::keys;
+use crate::linux::{self, Linux, LinuxOptions};
+use crate::modules::guest::Signatures;
 use crate::project::{IMAGE_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, Project, ProjectOptions};
-use crate::{files, keys};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Write the image here, and not to the project's veil.igvm
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+
+    /// Replace files that `veilctl build` did not write
+    #[arg(long)]
+    force: bool,
 
     /// Print JSON, with everything that the digest depends on
     #[arg(long)]
@@ -57,6 +62,14 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         .clone()
         .unwrap_or_else(|| project.path(IMAGE_FILE));
 
+    // Every place is claimed before any is written, so a refusal changes nothing.
+    let image = image::claim(&output, options.force)?;
+    let signatures = linux
+        .signatures
+        .as_ref()
+        .map(|it| Signatures::claim(&project, options.force).map(|output| (it, output)));
+    let signatures = signatures.transpose()?;
+
     // With its additions, the measured initrd exists nowhere else, and a host will need it.
     let mut initrd = linux.initrd.source;
     if !linux.initrd.bytes.is_empty() {
@@ -66,14 +79,14 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
             "{} is where the completed initrd goes: name the image with --output",
             combined.display()
         );
-        files::replace(&combined, &linux.initrd.bytes)?;
+        linux::claim_initrd(&combined, options.force)?.write(&linux.initrd.bytes)?;
         say(format_args!("wrote {}", combined.display()));
         initrd = combined;
     }
-    if let Some(signatures) = &linux.signatures {
-        signatures.save(&project)?;
+    if let Some((signatures, output)) = signatures {
+        signatures.save(output)?;
     }
-    files::replace(&output, &built.igvm)?;
+    image.write(&built.igvm)?;
     say(format_args!("wrote {}", output.display()));
 
     let digest = built.digest()?;

@@ -1,9 +1,10 @@
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::num::ParseIntError;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use veil_verifier::{Connection, MAX_REQUEST, Target, printable};
 
+use crate::files::Limit;
 use crate::project::ProjectOptions;
 use crate::status::Status;
 use crate::target::{Patience, TargetOptions, Vm};
@@ -51,18 +52,11 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
 
 /// At a terminal the request is empty, so that a call which takes nothing does not seem to hang.
 fn read_request() -> Result<Vec<u8>> {
-    let mut request = Vec::new();
-    if !io::stdin().is_terminal() {
-        let mut input = io::stdin().take(MAX_REQUEST as u64 + 1);
-        input
-            .read_to_end(&mut request)
-            .context("cannot read the request")?;
+    if io::stdin().is_terminal() {
+        return Ok(Vec::new());
     }
-    ensure!(
-        request.len() <= MAX_REQUEST,
-        "a request may have {MAX_REQUEST} bytes at most"
-    );
-    Ok(request)
+    let request = Limit::new("a request", MAX_REQUEST as u64).read_from(io::stdin());
+    request.context("cannot read standard input")
 }
 
 fn find_service(connection: &mut Connection, name: &str) -> Result<u32> {

@@ -18,6 +18,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+use veil_manifest::source::excerpt;
 
 /// Writes a line of a command's result.
 fn print(line: impl Display) -> Result<()> {
@@ -26,5 +27,7 @@ fn print(line: impl Display) -> Result<()> {
 
 /// Writes progress, a warning or an error. If nobody listens, the command goes on.
 pub fn say(message: impl Display) {
-    let _ = writeln!(io::stderr(), "veilctl: {message}");
+    // Any message may quote a name or a value from a file.
+    let lines = Vec::from_iter(message.to_string().split('\n').map(excerpt));
+    let _ = writeln!(io::stderr(), "veilctl: {}", lines.join("\n"));
 }

@@ -8,7 +8,7 @@ use veil_module::signature::{self, HashKind};
 use veil_module::{Module, Trust};
 
 use super::{print, say};
-use crate::files::{self, Limit};
+use crate::files::{Limit, Output};
 use crate::linux;
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::rehearsal::{Rehearsal, Verdict};
@@ -44,6 +44,10 @@ pub struct SignOptions {
     /// Write the signed module here, and leave the original as it is
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+
+    /// Replace any file there, not only this module or one that this key signed
+    #[arg(long, requires = "output")]
+    force: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -106,9 +110,12 @@ fn sign(project: &ProjectOptions, options: &SignOptions) -> Result<()> {
         let file = Limit::MODULE.read(path)?;
         let content = unsigned_module(&file).with_context(|| path.display().to_string())?;
         let output = options.output.as_ref().unwrap_or(path);
-        // Through a link, as sign-file's users expect, and not in its place.
-        let place = output.canonicalize().unwrap_or_else(|_| output.clone());
-        files::replace(&place, &[content, &signer.trailer(content, hash)?].concat())?;
+        let kind = "this module, nor one that this key signed";
+        let place = Output::claim(output, options.force, Limit::MODULE, kind, |old| {
+            unsigned_module(old).is_ok_and(|it| it == content)
+                || signature::split(old).is_ok_and(|(_, it)| signer.certificate.is_named_in(it))
+        });
+        place?.write(&[content, &signer.trailer(content, hash)?].concat())?;
         say(format_args!(
             "signed {} as {}",
             output.display(),

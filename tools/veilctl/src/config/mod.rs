@@ -13,6 +13,7 @@ use serde::Deserialize;
 use veil_abi::enc::ENC_MEMORY;
 use veil_abi::kci::KCI_MEMORY;
 use veil_igvm::LaunchDigest;
+use veil_manifest::source::excerpt;
 use veil_verifier::{KeyService, Tcb, printable};
 
 pub use self::kci::Kci;
@@ -209,7 +210,10 @@ pub(crate) fn describe(
     let line = before.split('\n').count();
     let column = before.chars().rev().take_while(|&it| it != '\n').count() + 1;
     let source = text.lines().nth(line - 1).unwrap_or_default();
-    let source = printable(source.trim().as_bytes());
+    let (cause, source) = (
+        excerpt(cause),
+        excerpt(&printable(source.trim().as_bytes())),
+    );
     anyhow!(
         "{}:{line}:{column}: {cause}\n  {line} | {source}",
         file.display()

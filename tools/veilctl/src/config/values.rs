@@ -9,6 +9,7 @@ use serde::Deserialize;
 use toml::{Table, Value};
 use veil_abi::config::MAX_READER_KEYS;
 use veil_abi::layout::PAGE_SIZE;
+use veil_manifest::source::values::parse_size;
 
 const MAX_SIZE: u64 = 1 << 40;
 
@@ -38,8 +39,7 @@ impl<const LEAST_MIB: u64> TryFrom<Value> for Size<LEAST_MIB> {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let size =
-            veil_launcher::parse_size(&plain_text(&value).unwrap_or_default().replace(' ', ""))?;
+        let size = parse_size(&plain_text(&value).unwrap_or_default())?;
         if !(LEAST_MIB << 20..=MAX_SIZE).contains(&size) {
             return Err(format!(
                 "expected a size from {LEAST_MIB}M to 1T, not {size} bytes"

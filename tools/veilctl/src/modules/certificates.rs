@@ -76,6 +76,14 @@ pub fn read(path: &Path) -> Result<Vec<Certificate>> {
 }
 
 impl Certificate {
+    /// Whether a module's signature has this one's issuer and serial number.
+    pub fn is_named_in(&self, signature: &[u8]) -> bool {
+        let parts = [&self.issuer, &self.serial];
+        parts
+            .iter()
+            .all(|it| memchr::memmem::find(signature, it).is_some())
+    }
+
     fn new(path: &Path, parsed: &x509_cert::Certificate) -> Result<Self> {
         let (der, contents) = (parsed.to_der()?, &parsed.tbs_certificate);
         let (issuer, serial) = (contents.issuer.to_der()?, contents.serial_number.as_bytes());

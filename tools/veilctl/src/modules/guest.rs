@@ -12,7 +12,7 @@ use veil_module::signature::HashKind;
 
 use super::certificates::Certificate;
 use super::signer::Signer;
-use crate::files::{self, Limit};
+use crate::files::{self, Limit, Output};
 use crate::linux::Entry;
 use crate::project::{Project, SIGNATURES_FILE, installed};
 
@@ -55,9 +55,16 @@ impl Signatures {
         Ok(signatures)
     }
 
-    pub fn save(&self, project: &Project) -> Result<()> {
-        let text = serde_json::to_string_pretty(self)? + "\n";
-        files::replace(&project.path(SIGNATURES_FILE), text.as_bytes())
+    /// Takes the project's place for them.
+    pub fn claim(project: &Project, force: bool) -> Result<Output> {
+        let path = project.path(SIGNATURES_FILE);
+        Output::claim(&path, force, Limit::TEXT, "a list of signatures", |old| {
+            files::to_text(&path, old).is_ok_and(|text| Self::parse(&text).is_ok())
+        })
+    }
+
+    pub fn save(&self, output: Output) -> Result<()> {
+        output.write((serde_json::to_string_pretty(self)? + "\n").as_bytes())
     }
 }
 

@@ -5,7 +5,8 @@ mod needs;
 mod root;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +14,7 @@ use sha2::{Digest, Sha256};
 use veil_manifest::Hash;
 
 use crate::commands::say;
-use crate::files;
+use crate::files::Limit;
 use needs::{Needs, script_line};
 pub use root::Root;
 use root::normal;
@@ -63,7 +64,11 @@ impl<'a> Pins<'a> {
         if self.hashes.contains_key(path) {
             return Ok(());
         }
-        let bytes = self.add_file(path)?;
+        let cause = || format!("{path} is neither an x86-64 ELF file nor a script");
+        let bytes = read_code(&self.root.locate(path))?;
+        ensure!(!bytes.is_empty(), cause());
+        self.hashes
+            .insert(path.into(), Sha256::digest(&bytes).into());
         match script_line(&bytes).as_deref() {
             Some([interpreter, arguments @ ..]) => {
                 if let (true, [command]) = (interpreter.ends_with("/env"), arguments) {
@@ -73,7 +78,6 @@ impl<'a> Pins<'a> {
             }
             _ => {
                 let needs = Needs::of_elf(&bytes);
-                let cause = || format!("{path} is neither an x86-64 ELF file nor a script");
                 self.add_libraries(path, needs.with_context(cause)?)
             }
         }
@@ -94,7 +98,7 @@ impl<'a> Pins<'a> {
             return Ok(());
         }
         let entries = fs::read_dir(&place);
-        let entries = entries.with_context(|| format!("cannot read {}", place.display()))?;
+        let entries = entries.with_context(|| cannot_read(&place))?;
         parents.push(place);
         for entry in entries {
             let name = entry?.file_name();
@@ -112,14 +116,18 @@ impl<'a> Pins<'a> {
         Ok(())
     }
 
+    /// Gives the contents of a program or library. Data is only hashed, and may have any size.
     fn add_file(&mut self, path: &str) -> Result<Vec<u8>> {
         let place = self.root.locate(path);
-        let is_special = place.exists() && !place.is_file();
-        ensure!(!is_special, "{} is not a regular file", place.display());
-        let bytes = files::read(&place)?;
-        let hash = || Sha256::digest(&bytes).into();
-        self.hashes.entry(path.into()).or_insert_with(hash);
-        Ok(bytes)
+        let code = read_code(&place)?;
+        if !self.hashes.contains_key(path) {
+            let hash = match code.is_empty() {
+                true => hash_file(&place).with_context(|| cannot_read(&place))?,
+                false => Sha256::digest(&code).into(),
+            };
+            self.hashes.insert(path.into(), hash);
+        }
+        Ok(code)
     }
 
     /// Breadth first, and each name once, as the loader does.
@@ -157,7 +165,7 @@ impl<'a> Pins<'a> {
         let find_in = |folders: &[String]| {
             folders.iter().find_map(|folder| {
                 let path = normal(Path::new(folder).join(name).to_str()?);
-                let needs = Needs::of_elf(&fs::read(self.root.locate(&path)).ok()?)?;
+                let needs = Needs::of_elf(&read_code(&self.root.locate(&path)).ok()?)?;
                 Some((path, needs))
             })
         };
@@ -178,10 +186,39 @@ impl<'a> Pins<'a> {
         let entries = fs::read_dir(self.root.locate(LOADER_CONFIGURATION));
         let lists = entries.into_iter().flatten().flatten().map(|it| it.path());
         let lists = BTreeSet::from_iter(lists).into_iter();
-        let text = Vec::from_iter(lists.filter_map(|it| fs::read_to_string(it).ok())).join("\n");
+        let text =
+            Vec::from_iter(lists.filter_map(|it| Limit::TEXT.read_text(&it).ok())).join("\n");
         let lines = text.lines().filter(|line| line.starts_with('/'));
         lines.map(String::from).collect()
     }
+}
+
+/// The contents of an ELF file or a script. Of any other file it gives nothing.
+fn read_code(place: &Path) -> Result<Vec<u8>> {
+    let is_special = place.exists() && !place.is_file();
+    ensure!(!is_special, "{} is not a regular file", place.display());
+    let mut start = Vec::new();
+    let read = File::open(place).and_then(|file| file.take(4).read_to_end(&mut start));
+    read.with_context(|| cannot_read(place))?;
+    match start == b"\x7fELF" || start.starts_with(b"#!") {
+        true => Limit::LARGE.read(place),
+        false => Ok(Vec::new()),
+    }
+}
+
+fn hash_file(place: &Path) -> io::Result<Hash> {
+    let mut file = BufReader::with_capacity(1 << 16, File::open(place)?);
+    let mut hash = Sha256::new();
+    while let piece @ [_, ..] = file.fill_buf()? {
+        hash.update(piece);
+        let size = piece.len();
+        file.consume(size);
+    }
+    Ok(hash.finalize().into())
+}
+
+fn cannot_read(place: &Path) -> String {
+    format!("cannot read {}", place.display())
 }
 
 /// The folders of a search path, as the file at `user` means them.

@@ -5,13 +5,15 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use veil_manifest::source::compile;
+use sha2::{Digest, Sha256};
+use veil_manifest::source::{MAX_TEXT, compile};
 use veil_manifest::{MORE_ARGUMENTS, Profile};
 
 use crate::commands::{print, say};
-use crate::files;
+use crate::files::{self, Limit, Output};
 use crate::pinning::{Pins, Root};
 
+const MAX_MANIFEST: Limit = Limit::new("a manifest", MAX_TEXT);
 const PROGRAM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
@@ -63,6 +65,10 @@ pub struct Options {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
+    /// Replace FILE even if it was edited, or is no manifest
+    #[arg(long, requires = "output")]
+    force: bool,
+
     /// The only arguments to allow, with * for any text; by default all are allowed
     #[arg(last = true)]
     arguments: Vec<String>,
@@ -74,10 +80,23 @@ pub fn run(options: &Options) -> Result<()> {
     if options.arguments.is_empty() {
         say("the manifest lets Linux choose the arguments: give them after -- to fix them");
     }
-    match &options.output {
-        Some(file) => files::replace(file, text.as_bytes()),
-        None => print(text.trim_end()),
-    }
+    let text = stamp(&text) + &text;
+    let Some(file) = &options.output else {
+        return print(text.trim_end());
+    };
+    let kind = "a manifest as veilctl wrote it";
+    let output = Output::claim(file, options.force, MAX_MANIFEST, kind, |old| {
+        let old = files::to_text(file, old).unwrap_or_default();
+        let body = old.split_once('\n').map(|it| it.1);
+        body.is_some_and(|body| old.starts_with(&stamp(body)))
+    });
+    output?.write(text.as_bytes())
+}
+
+/// The first line, which shows whether anyone has edited those below it.
+fn stamp(text: &str) -> String {
+    let hash = hex::encode(&Sha256::digest(text.trim_end())[..8]);
+    format!("# From `veilctl enclave manifest`, which replaces it only while unedited ({hash}).\n")
 }
 
 impl Options {

@@ -9,11 +9,11 @@ use sha2::{Digest, Sha256};
 use veil_abi::enc::FLAG_UNPINNED;
 use veil_abi::enc::identity::{SIGNATURE_MAGIC, Signature, Signed};
 use veil_manifest::source::signature_path;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::subject::{Prediction, parse_program};
 use crate::commands::print;
-use crate::files::{self, Limit};
+use crate::files::{Limit, Output};
 use crate::keys;
 
 #[derive(clap::Args)]
@@ -37,6 +37,10 @@ pub struct Options {
     /// The enclave opens what this and lower versions sealed. Raise it after a security fix
     #[arg(long, value_name = "NUMBER", default_value_t = 0)]
     security_version: u32,
+
+    /// Replace FILE.sig even if it is not a manifest's signature
+    #[arg(long, conflicts_with = "program")]
+    force: bool,
 }
 
 /// How an enclave's identity names the holder of a key.
@@ -67,7 +71,11 @@ pub fn run(options: &Options) -> Result<()> {
     };
     if let Some(manifest) = &options.manifest {
         let signature = sign(Prediction::of_unsigned_manifest(Some(manifest), None)?)?;
-        files::replace(&signature_path(manifest), signature.as_bytes())?;
+        let (path, kind) = (signature_path(manifest), "a manifest's signature");
+        let output = Output::claim(&path, options.force, Limit::KEY, kind, |old| {
+            Signature::read_from_bytes(old).is_ok_and(|it| it.signed.magic == SIGNATURE_MAGIC)
+        });
+        output?.write(signature.as_bytes())?;
     }
     if let Some(path) = &options.program {
         let bytes = Limit::LARGE.read(path)?;

@@ -6,14 +6,15 @@ use std::os::fd::AsRawFd;
 use std::path::{self, PathBuf};
 use std::process;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use veil_launcher::{Boot, HostAccess, RunOptions};
 
 use super::build::{ImageOptions, check_owner_key, warn_of_idle_denials};
 use super::say;
-use crate::files::{self, Limit};
+use crate::files::{Limit, Output};
 use crate::image;
 use crate::linux::Linux;
+use crate::modules::guest::Signatures;
 use crate::project::{BOOT_FOLDER, IMAGE_FILE, Project, ProjectOptions, QEMU, installed};
 
 #[derive(clap::Args)]
@@ -65,7 +66,9 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
         && options.boots_the_project_as_it_is()
         && let Err(error) = save(&project, &igvm, &linux)
     {
-        say(format_args!("warning: {error:#}"));
+        say(format_args!(
+            "warning: what `veilctl build` writes was not refreshed: {error:#}"
+        ));
     }
 
     let host_access = match (&options.igvm, project.config.guest.host_access) {
@@ -78,7 +81,15 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
     let mut keep = |name: &str, bytes: Vec<u8>| -> Result<PathBuf> {
         if options.launch.print_command {
             fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
-            return files::replace(&folder.join(name), &bytes).map(|()| folder.join(name));
+            // The folder is veilctl's own, but a link in it leads to a file that is not.
+            let path = folder.join(name);
+            ensure!(
+                !path.is_symlink(),
+                "{} is a link; remove it",
+                path.display()
+            );
+            Output::claim(&path, true, Limit::LARGE, name, |_| true)?.write(&bytes)?;
+            return Ok(path);
         }
         Ok(snapshots.push_mut(Snapshot::new(bytes)?).path())
     };
@@ -102,10 +113,11 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
 }
 
 fn save(project: &Project, igvm: &[u8], linux: &Linux) -> Result<()> {
+    let image = image::claim(&project.path(IMAGE_FILE), false)?;
     if let Some(signatures) = &linux.signatures {
-        signatures.save(project)?;
+        signatures.save(Signatures::claim(project, false)?)?;
     }
-    files::replace(&project.path(IMAGE_FILE), igvm)
+    image.write(igvm)
 }
 
 impl Options {

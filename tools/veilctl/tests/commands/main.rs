@@ -1,5 +1,9 @@
 //! The commands that need neither an install tree nor a VM.
 
+mod inputs;
+mod keys_and_git;
+mod outputs;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;

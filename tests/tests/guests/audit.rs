@@ -6,7 +6,7 @@ use std::process::Command;
 use veil_tests::{Outcome, Project, Running, Vm, checkout, wait_until};
 
 use crate::disk::DISK;
-use crate::fixture;
+use crate::{ENDED_FIRST, fixture};
 
 const ROOT: &str = "guest.command_line=root=/dev/vda rw";
 /// Gives auditd the same rules, and makes a user who can log in over ssh.
@@ -66,7 +66,7 @@ pub fn an_intruder_hides_nothing_behind_a_flood() {
     });
     wait_for_alarm(&["silence"]);
     vm.start("for it in $(seq 50); do /bin/true deed-$it; done; reboot -f");
-    vm.wait();
+    vm.wait().ends_with(ENDED_FIRST, "rebooted");
     wait_for_alarm(&["unclean-end", "forced-reboot"]);
     wait_for_alarm(&["rules", "auditctl"]);
 

@@ -47,9 +47,9 @@ fn assert_quiet(outcome: &Outcome) {
     );
 }
 
-/// A script that sends this many records of 30 KB.
+/// A script that sends this many records of 15 KB.
 fn flood(count: usize) -> String {
-    format!("for _ in $(seq {count}); do {AUDITED} message {USER_TTY} 30000; done")
+    format!("head -c 15000 /dev/zero | tr '\\0' x | {AUDITED} message {USER_TTY} {count}")
 }
 
 /// Returns when programs wait for room, and the owner has not trimmed.
@@ -140,13 +140,13 @@ fn run_trims_its_own_log_only_when_it_fills_and_archives_all_of_it() {
     let parent = vm.project().file("veil.log");
     assert!(folders_in(&parent).is_empty());
 
-    vm.sh(&flood(70)).success();
+    vm.sh(&flood(140)).success();
     let outcome = vm.wait();
     assert_eq!(outcome.status, 0);
     assert_quiet(&outcome);
     let log = show(vm.project(), &folders_in(&parent)[0], &settings);
     assert!(log.contains("text=early") && !log.contains("veil=gap"));
-    assert_eq!(lines_with(&log, &["type=USER_TTY"]).len(), 70);
+    assert_eq!(lines_with(&log, &["type=USER_TTY"]).len(), 140);
     assert_eq!(cause(&log), "power-off");
 }
 
@@ -218,7 +218,7 @@ fn an_event_names_the_process_that_caused_it_on_any_vcpu() {
     // Linux has two vCPUs in both.
     for (mode, cpus) in [("log.mode=strict", "2"), ("log.mode=polled", "3")] {
         let vm = boot(&[mode], &["--cpus", cpus]);
-        let script = "for cpu in 1 2; do taskset $cpu veil call log 77$cpu & echo $!; wait; done";
+        let script = "for cpu in 1 2; do taskset $cpu veil call host 77$cpu & echo $!; wait; done";
         let pids = vm.sh(script).success();
         let log = vm.veilctl(["log", "fetch"]).success();
         let refusals = lines_with(&log, &["op=refused", " call=77"]);

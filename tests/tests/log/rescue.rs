@@ -13,7 +13,9 @@ const READ: &str = "0";
 const SLEEP: &str = "230";
 
 fn rescue(vm: &Vm) -> String {
-    let log = vm.veilctl(["log", "fetch", "--rescue"]).success();
+    let log = vm
+        .veilctl(["log", "fetch", "--rescue", "--ahead"])
+        .success();
     let last = log.lines().last().unwrap();
     assert!(last.starts_with("type=UNKNOWN[1290]") && last.contains("op=linux-stopped cause="));
     log

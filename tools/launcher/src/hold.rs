@@ -35,8 +35,12 @@ pub type Watcher = Arc<dyn Watch>;
 
 /// Whether the hypervisor is to keep VMPL1 running when Linux ends.
 fn is_wanted(options: &RunOptions, boot: &Boot, has_watcher: bool) -> bool {
-    let keeps_log = boot.services.as_ref().is_some_and(|it| it.keeps_log);
+    let keeps_log = log_size(boot) > 0;
     options.hold || (!options.no_hold && keeps_log && (has_watcher || options.port.is_some()))
+}
+
+fn log_size(boot: &Boot) -> u64 {
+    boot.services.as_ref().map_or(0, |it| it.log_size)
 }
 
 /// The ways to the VM's channel, before the VM starts.
@@ -76,7 +80,7 @@ impl Ports {
         platform: Platform,
         events: &SyncSender<Event>,
     ) -> Result<Hold> {
-        let board = line.map(|line| Switchboard::new(line, events.clone()));
+        let board = line.map(|line| Switchboard::new(line, log_size(boot), events.clone()));
         let board = board.transpose()?;
         let awaits_others = self.public.is_some() || self.rescue.is_some();
         let mut own_port = self.relay;
@@ -128,10 +132,6 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn is_archiving(&self) -> bool {
-        self.awaits_watcher && self.board.as_ref().is_some_and(|it| it.feeds_own_watcher())
-    }
-
     /// Asks our watcher to fetch while Linux still runs, and says whether to wait for that. A guest
     /// can make records for ever, so that ends `limit` after the first time.
     pub fn hurry_watcher(&mut self, limit: Duration) -> bool {

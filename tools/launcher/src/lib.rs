@@ -52,7 +52,8 @@ pub struct Services {
     pub digest: [u8; 48],
     pub owner: PublicKey,
     pub readers: Vec<PublicKey>,
-    pub keeps_log: bool,
+    /// In bytes; 0 if it keeps no log.
+    pub log_size: u64,
 }
 
 /// Whether the guest will start the agent, which runs commands and mounts shared folders.

@@ -59,7 +59,7 @@ pub struct RunOptions {
     #[arg(long)]
     pub hold: bool,
 
-    /// When Linux ends, wait this long at most for the owner to fetch the end of the log
+    /// When Linux ends, wait this long at most for the owner to come for the end of the log
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
     #[arg(conflicts_with_all = ["hold", "no_hold"])]
     pub hold_limit: Duration,

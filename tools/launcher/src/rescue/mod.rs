@@ -21,8 +21,12 @@ use crate::supervisor::Event;
 
 /// How long VMPL1 may be silent before the next client gets its turn.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A VMPL1 that has not taken the line by then is hung, and so is a watcher that has read nothing.
+/// A VMPL1 that has not taken the line by then is hung.
 const SHORT_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a fetch may pause and still count as under way.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// How often the whole log may be fetched, by all others together, with that keeping the VM.
+const FETCHES: u64 = 4;
 /// How long a client gets for its next request, when the owner has acknowledged the end.
 const LINGER: Duration = Duration::from_secs(2);
 /// A sealed reply of this size holds records. Asking for the status, for ever, holds no VM.
@@ -54,8 +58,9 @@ struct State {
     acknowledged: bool,
     /// When a client other than our own watcher was last seen to be at work.
     last_busy: Option<Instant>,
-    /// When our own watcher last got records from the line.
-    last_archived: Option<Instant>,
+    /// When anyone last got records from the line, and how many bytes others may yet get so.
+    last_fetch: Option<Instant>,
+    budget: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +71,11 @@ pub enum Clients {
 }
 
 impl Switchboard {
-    pub fn new(stream: UnixStream, events: SyncSender<Event>) -> io::Result<Arc<Self>> {
+    pub fn new(
+        stream: UnixStream,
+        log_size: u64,
+        events: SyncSender<Event>,
+    ) -> io::Result<Arc<Self>> {
         stream.set_write_timeout(Some(PATIENCE))?;
         Ok(Arc::new(Self {
             line: Mutex::new(Line {
@@ -74,7 +83,10 @@ impl Switchboard {
                 cause: 0,
                 has_told_cause: false,
             }),
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                budget: log_size.saturating_mul(FETCHES),
+                ..State::default()
+            }),
             changed: Condvar::new(),
             events,
         }))
@@ -99,10 +111,10 @@ impl Switchboard {
         });
     }
 
-    pub fn feeds_own_watcher(&self) -> bool {
+    pub fn is_sending_records(&self) -> bool {
         self.state()
-            .last_archived
-            .is_some_and(|it| it.elapsed() < SHORT_PATIENCE)
+            .last_fetch
+            .is_some_and(|it| it.elapsed() < LONGEST_PAUSE)
     }
 
     fn await_acknowledgement(&self) -> io::Result<()> {
@@ -131,7 +143,7 @@ impl Switchboard {
             let send = |answer: &[u8]| write_counted(&mut &client, answer);
             loop {
                 let request = read_counted(&mut &client)?;
-                board.note_work(clients, &request);
+                board.note_work(clients, &[]);
                 let relayed = relay.as_deref().map(|mut relay| {
                     write_counted(&mut relay, &request)?;
                     read_counted(&mut relay)
@@ -195,17 +207,20 @@ impl Switchboard {
         Ok((!state.linux_stopped).then_some(relay))
     }
 
-    /// Until the end is acknowledged any frame shows a client at work, and then only records do.
-    fn note_work(&self, clients: Clients, frame: &[u8]) {
-        let is_reply = Header::ref_from_prefix(frame).is_ok_and(|it| it.0.kind == KIND_REPLY);
-        let mut state = self.state();
-        let has_records = is_reply && frame.len() >= BULK;
-        match clients {
-            Clients::Anyone if has_records || !state.acknowledged => {
-                state.last_busy = Some(Instant::now())
-            }
-            Clients::OwnWatcher if has_records => state.last_archived = Some(Instant::now()),
-            _ => {}
+    /// Until the end is acknowledged any answer shows a client at work, and then only records do.
+    fn note_work(&self, clients: Clients, answer: &[u8]) {
+        let is_reply = Header::ref_from_prefix(answer).is_ok_and(|it| it.0.kind == KIND_REPLY);
+        let has_records = is_reply && answer.len() >= BULK;
+        let (mut state, now) = (self.state(), Some(Instant::now()));
+        let is_other = clients == Clients::Anyone;
+        if is_other && (has_records || !state.acknowledged) {
+            state.last_busy = now;
+        }
+        if has_records && (!is_other || state.budget > 0) {
+            state.last_fetch = now;
+            state.budget = state
+                .budget
+                .saturating_sub(u64::from(is_other) * answer.len() as u64);
         }
     }
 

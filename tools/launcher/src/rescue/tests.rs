@@ -23,7 +23,7 @@ fn switchboard() -> (Arc<Switchboard>, Receiver<Event>) {
         }
     });
     let (sender, events) = mpsc::sync_channel(8);
-    (Switchboard::new(line, sender).unwrap(), events)
+    (Switchboard::new(line, BULK as u64, sender).unwrap(), events)
 }
 
 fn listener_and_client() -> (TcpListener, TcpStream) {
@@ -84,6 +84,24 @@ fn the_vm_goes_after_the_acknowledgement_and_a_readers_last_records() {
         thread::sleep(Duration::from_millis(50));
     }
     assert!(started.elapsed() >= LINGER && board.state().acknowledged);
+}
+
+#[test]
+fn records_on_their_way_keep_the_vm_but_a_reader_cannot_do_that_for_ever() {
+    let (board, _events) = switchboard();
+    board.linux_stopped(LOG_END_VIOLATION);
+    let mut own = client_of(&board, Clients::OwnWatcher);
+    let mut reader = client_of(&board, Clients::Anyone);
+    let counts = |client: &mut dyn FnMut(&[u8]) -> Vec<u8>, frame: &[u8]| {
+        board.state().last_fetch = None;
+        client(frame);
+        board.is_sending_records()
+    };
+    assert!(!counts(&mut reader, &[KIND_REPLY; 200]) && !counts(&mut reader, &[0; BULK]));
+    for fetch in 0..=FETCHES {
+        assert_eq!(counts(&mut reader, &[KIND_REPLY; BULK]), fetch < FETCHES);
+    }
+    assert!(counts(&mut own, &[KIND_REPLY; BULK]));
 }
 
 #[test]

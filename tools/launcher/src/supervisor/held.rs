@@ -42,10 +42,15 @@ impl Supervisor<'_> {
     }
 
     pub(super) fn check_hold_limit(&mut self) {
-        if self.hold.is_archiving() {
+        if self
+            .hold
+            .board
+            .as_ref()
+            .is_some_and(|it| it.is_sending_records())
+        {
             // A large store takes long over the serial line, and no newer records can come.
             self.explain_hold();
-            self.phase_deadline = after(GRACE);
+            self.phase_deadline = self.hold.deadline.max(after(Duration::from_secs(1)));
         } else if self.hold.deadline.is_some_and(|it| it <= Instant::now()) {
             say("warning: the hold's time is over; records that nobody has fetched are lost");
             self.quit();
@@ -95,7 +100,8 @@ impl Supervisor<'_> {
             None => format!("for the owner ({way_in})"),
             Some(_) if self.hold.awaits_watcher => "while its log is being archived".into(),
             Some(deadline) => format!(
-                "until the owner ({way_in}) has the end of its log, for {} s at most",
+                "until the owner ({way_in}) has the end of its log, for {} s at most, \
+                 or while a fetch is under way",
                 deadline
                     .saturating_duration_since(Instant::now())
                     .as_secs_f64()

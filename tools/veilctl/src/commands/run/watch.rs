@@ -37,7 +37,10 @@ pub fn read_image(igvm: &[u8]) -> Result<Option<(Services, bool)>> {
             .take(config.reader_key_count.into())
             .copied()
             .collect(),
-        keeps_log: config.setting("log.enabled") != Some("false"),
+        log_size: config
+            .setting("log.size")
+            .and_then(|it| it.parse().ok())
+            .unwrap_or(0),
     };
     Ok(Some((services, blocks(&config))))
 }
@@ -59,7 +62,7 @@ pub struct Wish<'a> {
 impl Wish<'_> {
     /// Fails if the log blocks when it is full, and nobody could ever trim it.
     pub fn watcher(&self, services: &Services, blocks: bool) -> Result<Option<Watcher>> {
-        if !services.keeps_log {
+        if services.log_size == 0 {
             return Ok(None);
         }
         let forwards = self

@@ -84,10 +84,7 @@ impl Rsyslog {
                 .unwrap_or_default();
             for line in text.split_inclusive('\n').filter(|it| it.ends_with('\n')) {
                 let (host, message) = line.split_once(' ').unwrap();
-                // rsyslog stores what it has of a message whose sender was killed.
-                let Ok(mut event) = serde_json::from_str::<Value>(message) else {
-                    continue;
-                };
+                let mut event: Value = serde_json::from_str(message).unwrap();
                 if let Some(part) = event["part"].as_u64() {
                     let parts = long.entry(event["id"].to_string()).or_default();
                     parts.insert(part, event["text"].as_str().unwrap().to_owned());

@@ -20,6 +20,8 @@ use crate::vm::{Place, TIMEOUT, Vm};
 
 /// How much is read between commits, each of which costs a signature and two syncs.
 const COMMIT_SIZE: usize = 1 << 20;
+/// The same after the end, when the channel is slow and the VM may go at any time.
+const LAST_COMMIT_SIZE: usize = 1 << 17;
 
 pub const ONLY_THE_OWNER: &str =
     "a reader's key may fetch the log, but only the owner's may trim it";
@@ -161,8 +163,12 @@ impl<'a> Fetcher<'a> {
         if self.read_position().sequence < status.first {
             self.start_at_oldest(vm)?;
         }
+        let commit_size = match status.end {
+            LOG_END_NONE => COMMIT_SIZE,
+            _ => LAST_COMMIT_SIZE,
+        };
         while self.read_position().sequence < status.next {
-            if self.bytes_since_commit >= COMMIT_SIZE {
+            if self.bytes_since_commit >= commit_size {
                 self.commit(vm, status, Duration::MAX)?;
             }
             for record in vm.read(self.read_position().sequence)? {

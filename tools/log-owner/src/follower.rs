@@ -131,8 +131,14 @@ impl<'a> Follower<'a> {
     }
 
     fn fetch(&mut self, mut vm: Box<dyn Vm>) -> Result<Round> {
-        let had_news = self.fetcher.fetch(&mut *vm, PATIENCE)?;
-        (self.trying_since, self.is_silent) = (None, false);
+        let progress = |it: &Fetcher<'_>| (it.place(), it.sentry.status.map(|status| status.end));
+        let before = progress(&self.fetcher);
+        let had_news = self.fetcher.fetch(&mut *vm, PATIENCE);
+        // A VM that has answered in part can fall silent anew.
+        if had_news.is_ok() || progress(&self.fetcher) != before {
+            (self.trying_since, self.is_silent) = (None, false);
+        }
+        let had_news = had_news?;
         if let Some(place) = self.fetcher.place().filter(|it| it.end != LOG_END_NONE) {
             self.finished = Some(place.epoch);
             return Ok(Round::Ended(place.end));
@@ -156,6 +162,9 @@ impl<'a> Follower<'a> {
             silence.as_secs()
         );
         self.fetcher.sentry.raise(Kind::Silence, message);
+        if let Some(place) = self.fetcher.place() {
+            self.fetcher.sentry.give_up_at(place.position.sequence);
+        }
         Ok(Round::Silent)
     }
 

@@ -33,7 +33,7 @@ pub fn status(epoch: &[u8; 16], status: &LogStatus, as_json: bool) -> Result<()>
             "records": next - first,
             "used": used,
             "capacity": capacity,
-            "full": status.pressure & LOG_PRESSURE_FULL != 0,
+            "full": status.pressure != 0,
             "share_used_up": status.pressure & LOG_PRESSURE_SHARE != 0,
             "end": end_name(status.end),
             "lost": losses_json(status),

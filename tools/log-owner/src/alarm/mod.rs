@@ -134,6 +134,8 @@ impl<'a> Sentry<'a> {
     pub fn see_status(&mut self, status: &LogStatus) {
         self.status = Some(*status);
         self.see_losses(status);
+        // At once, since the VM may go before its last records are fetched.
+        self.tell_end(status.end);
         if is_filling(status) && status.end == LOG_END_NONE {
             let message = format!(
                 "the store is filling: it holds {}",
@@ -172,13 +174,33 @@ impl<'a> Sentry<'a> {
         }
     }
 
-    /// Takes a `LOG_END_` value, once all records before that end have been seen.
+    /// Takes a `LOG_END_` value, once all records that can be had before that end have been seen.
     pub fn see_end(&mut self, end: u32) {
-        if let Some(name) = end_name(end).filter(|_| !is_clean(end) && !self.end_told) {
-            self.end_told = true;
+        self.tell_end(end);
+        if end != LOG_END_NONE && !is_clean(end) {
             for message in self.changes.unexplained(true) {
                 self.raise(Kind::Rules, message);
             }
+        }
+    }
+
+    /// Tells what is lost, if the VM has gone silent after its end with records left in it.
+    pub fn give_up_at(&mut self, due: u64) {
+        if let Some(status) = self.status.filter(|it| it.end != LOG_END_NONE) {
+            self.see_end(status.end);
+            if due < status.next {
+                let message = format!(
+                    "the VM has gone after its end, and records {due} to {} are lost with it",
+                    status.next - 1
+                );
+                self.raise(Kind::Loss, message);
+            }
+        }
+    }
+
+    fn tell_end(&mut self, end: u32) {
+        if let Some(name) = end_name(end).filter(|_| !is_clean(end) && !self.end_told) {
+            self.end_told = true;
             self.raise(
                 Kind::UncleanEnd,
                 format!("Linux has stopped uncleanly: {name}"),

@@ -99,12 +99,12 @@ fn a_normal_boot_and_a_clean_end_raise_no_alarm() {
     }
     let (alarms, _) = follow(&requests, LOG_END_FORCED_REBOOT);
     assert!(
-        alarms.len() == 2 && alarms[0].starts_with("auditd was stopped"),
+        alarms.len() == 2 && alarms[1].starts_with("auditd was stopped"),
         "{alarms:?}"
     );
     let (alarms, _) = follow(&DEBIANS_BOOT[..2], LOG_END_FORCED_REBOOT);
     assert!(
-        alarms[0].starts_with("auditing was turned off"),
+        alarms[1].starts_with("auditing was turned off"),
         "{alarms:?}"
     );
 }
@@ -211,4 +211,27 @@ fn a_reader_that_pauses_is_no_silence_of_the_vm() {
     address.set(Some(&vm));
     assert!(matches!(follower.round().unwrap(), Round::Away(_)));
     assert_eq!(kinds(&mut follower, &heard), []);
+}
+
+#[test]
+fn a_vm_that_goes_in_the_middle_of_its_last_fetch_has_its_end_and_its_loss_told() {
+    let (mut vm, heard) = (TestVm::boot(1), Heard::default());
+    let address = Address::of(&vm);
+    let mut follower = follower(&address, &heard);
+    assert_eq!(kinds(&mut follower, &heard), []);
+    address.set(None);
+    assert_eq!(kinds(&mut follower, &heard), [Kind::Silence]);
+
+    vm.messages(40, 30_000);
+    vm.end(LOG_END_FORCED_REBOOT);
+    vm.answers_left = 8;
+    address.set(Some(&vm));
+    assert!(matches!(follower.round().unwrap(), Round::Attached { .. }));
+    assert!(matches!(follower.round().unwrap(), Round::Away(_)));
+    address.set(None);
+    assert_eq!(
+        kinds(&mut follower, &heard),
+        [Kind::UncleanEnd, Kind::Silence, Kind::Loss]
+    );
+    assert!(follower.fetcher.place().unwrap().position.sequence > 0);
 }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod audit;
 mod bytes;
 mod engine;
 mod interface;
@@ -14,6 +15,7 @@ pub mod table;
 mod trace;
 
 pub use address::SocketAddress;
+pub use audit::AuditValue;
 pub use engine::{forward, restarts};
 pub use interface::*;
 pub use trace::{INSIDE, Trace};

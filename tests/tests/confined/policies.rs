@@ -43,15 +43,19 @@ fn rules_hold_in_a_shared_folder() {
 }
 
 #[test]
-fn a_denial_reaches_the_protected_log() {
+fn a_denial_reaches_the_protected_log_and_its_path_stays_text() {
     let vm = vm();
-    run(&vm, &confined(""), "cat /tmp/outside/secret").failure();
+    vm.sh("mkdir -p /tmp/outside; echo text >'/tmp/outside/a res=success'")
+        .success();
+    run(&vm, &confined(""), "cat '/tmp/outside/a res=success'").failure();
+    let log = || vm.veilctl(["log", "fetch"]).success();
     wait_until("the denial was in the log", || {
-        let log = vm.veilctl(["log", "fetch"]).success();
-        log.lines().any(|it| {
-            it.contains("op=veil-denied program=cat") && it.contains("/tmp/outside/secret")
+        log().lines().any(|it| {
+            it.contains(r#"op=veil-denied program="cat""#)
+                && it.contains(r#""/tmp/outside/a\x20res\x3dsuccess""#)
         })
     });
+    assert!(!log().contains("res=success"));
 }
 
 #[test]

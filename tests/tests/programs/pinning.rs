@@ -125,19 +125,18 @@ fn limits_hold_under_a_manifest_that_pins() {
 fn under_two_way_the_runtimes_denials_reach_the_log() {
     let vm = Vm::shared();
     share_busybox(&vm);
-    vm.sh("echo text | tee /tmp/named >'/tmp/un\"named'")
+    vm.sh("echo text | tee /tmp/named >'/tmp/un\" res=success'")
         .success();
     let options = "share/busybox --profile two-way --read /tmp/named";
     write_manifest(vm.project(), "two-way.toml", options);
     let outcome = vm.sh(
-        "cd /mnt/share; veil run --manifest two-way.toml ./busybox cat /tmp/named /tmp/un?named",
+        "cd /mnt/share; veil run --manifest two-way.toml ./busybox cat /tmp/named /tmp/un??res*",
     );
     outcome.ends_with(1, "Operation not permitted");
     assert_eq!(outcome.text(), "text\n");
     assert_eq!(outcome.stderr.matches("veil: ").count(), 1, "{outcome:?}");
     let log = || vm.veilctl(["log", "fetch"]).success();
-    let record =
-        r#"op=veil-denied program=busybox count=1 res=failed call=openat("/tmp/un\"named")"#;
+    let record = r#"op=veil-denied program="busybox" count=1 res=failed call=openat("/tmp/un\x22\x20res\x3dsuccess")"#;
     wait_until("the denial was in the log", || log().contains(record));
     assert!(!log().contains("/tmp/named"));
 }
@@ -170,7 +169,7 @@ fn only_what_the_manifest_names_is_within_reach() {
         ("true </etc/passwd", "/etc/passwd"),
         ("true <out/../../../etc/group", "/etc/group"),
         ("echo right >rules/a", "/mnt/share/rules/a"),
-        ("true >in/b", "/mnt/share/in/b"),
+        ("true >in/b\\ res=success", "/mnt/share/in/b res=success"),
         ("mv out/a in/c", "/mnt/share/in/c"),
         ("out/true", "/mnt/share/out/true"),
     ];
@@ -186,7 +185,8 @@ fn only_what_the_manifest_names_is_within_reach() {
     let control = format!("cd /mnt/share; veil run sh -c '{}'", script.concat());
     assert_eq!(vm.sh(&control).success(), "done\n".repeat(6));
     let log = vm.veilctl(["log", "fetch"]).success();
-    assert!(log.contains(r#"op=veil-denied res=failed call=openat "/etc/passwd""#));
+    assert!(log.contains(r#"op=veil-denied res=failed call=openat("/etc/passwd")"#));
+    assert!(log.contains(r#"call=openat("/mnt/share/in/b\x20res\x3dsuccess")"#));
 
     let run = "veil run --manifest /mnt/share/sh.toml";
     for (command, words) in [

@@ -10,6 +10,7 @@ use linux_raw_sys::errno::EINTR;
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{AF_NETLINK, MSG_DONTWAIT, SOCK_RAW};
 use linux_raw_sys::netlink::{NETLINK_AUDIT, NLM_F_REQUEST};
+use veil_calls::AuditValue;
 
 use crate::aside::aside;
 use crate::sys::{self, Text, address, failure};
@@ -55,7 +56,9 @@ impl Log {
     /// To the audit log alone.
     pub fn record(&self, number: u32, what: impl Display) {
         if number <= AUDITED_IN_FULL || number.is_power_of_two() {
-            let program = &self.program;
+            // In quotes, or ausearch would take a name such as `dd` for hex.
+            let program = format_args!("\"{}\"", self.program);
+            let (program, what) = (AuditValue(program), AuditValue(what));
             let fields = format_args!("op=veil-denied program={program} count={number}");
             audit(Line::of(format_args!("{fields} res=failed call={what}")).bytes());
         }

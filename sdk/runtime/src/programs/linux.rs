@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use core::{fmt, mem};
 
-use ::veil_calls::{Call, table};
+use ::veil_calls::{AuditValue, Call, table};
 use linux_raw_sys::general::*;
 use veil_abi::enc::FLAG_CONFINED;
 use veil_window::{MAX_REPORTED_PATH, Request};
@@ -167,7 +167,8 @@ pub fn log_denial(number: u64, path: &[u8]) {
         && let Ok(socket) = forward::own(__NR_socket, &mut NETLINK_AUDIT_SOCKET.map(Arg::Value))
     {
         let socket = File(socket as u32);
-        let text = format!("op=veil-denied res=failed call={call} {:?}\0", shown(path));
+        let what = format_args!("{call}(\"{}\")", path.escape_ascii());
+        let text = format!("op=veil-denied res=failed call={}\0", AuditValue(what));
         let header = [16 + text.len() as u32, USER_RECORD, 0, 0];
         let _ = write(socket.0, &[header.as_bytes(), text.as_bytes()].concat());
     }

@@ -1,12 +1,13 @@
 //! Carries out the request of a thread that has yielded.
 
-#![allow(unsafe_code, reason = "waits on futexes for the enclave")]
+#![allow(unsafe_code, reason = "makes system calls for the enclave")]
 
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::errno::{EAGAIN, EINVAL};
 use linux_raw_sys::general::*;
+use veil_abi::enc::driver::IOCTL_ENC_EXEC;
 use veil_calls::Call;
 use veil_window::{
     ARENA_SIZE, COMMON, Control, DATA_SIZE, FILES, INTERRUPTIBLE, KICK_SIGNAL, MAX_REPORTED_PATH,
@@ -150,6 +151,12 @@ pub fn serve(own: &mut Own) -> i64 {
                 filter.report_denial(number, path);
             }
             0
+        }
+        Request::ReportExec {} => {
+            let path = arena::data(slot).start;
+            let arguments = [hidden::DEVICE.get(), IOCTL_ENC_EXEC.into(), path];
+            // SAFETY: Linux only reads, and no further than a path can be long.
+            unsafe { sys::call(__NR_ioctl, &arguments) }
         }
     }
 }

@@ -111,6 +111,9 @@ requests! {
     41 PrintFrame { depth, address, is_guess, bias, path_size }
     /// For a policy's log: the runtime has denied this call on the path in the slot's data.
     42 ReportDenial { number, path_size }
+    /// For the audit log: the runtime is about to start a program. The slot's data has its path, and
+    /// a zero byte.
+    43 ReportExec {}
 }
 
 #[cfg(test)]

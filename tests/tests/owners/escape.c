@@ -80,6 +80,8 @@ static int attempt(const char *way, long number)
 		return fork() ? wait(&status) > 0 && !status : (_exit(!leave_a_file()), 0);
 	WAY("exec")
 		return execl("/bin/touch", "touch", LEAK, NULL), 0;
+	WAY("path-of-an-exec")
+		return execl("/bin/true", "true", NULL), 0;
 	WAY("signal")
 		return !kill(number, SIGUSR1);
 	WAY("exit-status")

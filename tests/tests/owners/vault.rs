@@ -85,11 +85,12 @@ impl Served {
 }
 
 /// How Linux would learn of each attempt. Where nothing is named, the program's word counts.
-const WAYS_OUT: [(&str, &str); 15] = [
+const WAYS_OUT: [(&str, &str); 16] = [
     ("file", "rm /tmp/leak"),
     ("socket", "rm /tmp/leak"),
     ("child", "rm /tmp/leak"),
     ("exec", "rm /tmp/leak"),
+    ("path-of-an-exec", EXEC_CLAIMED),
     ("standard-error", "grep secret /tmp/said"),
     ("window", "grep secret /tmp/said"),
     ("raw-call", "grep 424242 /proc/sysvipc/msg"),
@@ -102,8 +103,9 @@ const WAYS_OUT: [(&str, &str); 15] = [
     ("state", ""),
     ("memory-use", ""),
 ];
-/// Stands for a look at the protected log.
-const EXITED_WITH_42: &str = "key=\"status\"";
+/// These two are looked for in the protected log.
+const EXITED_WITH_42: &str = "a0=2a ";
+const EXEC_CLAIMED: &str = "claim=enclave";
 
 #[test]
 fn a_program_has_no_way_to_tell_linux_what_its_client_sent() {
@@ -117,24 +119,28 @@ fn a_program_has_no_way_to_tell_linux_what_its_client_sent() {
         "/mnt/share/escape",
     );
     let vm = &served.vm;
-    vm.sh("auditctl -a always,exit -F arch=b64 -S exit_group -F a0=42 -k status")
-        .success();
+    for rule in ["exit_group -F a0=42", "execve"] {
+        vm.sh(&format!("auditctl -a always,exit -F arch=b64 -S {rule}"))
+            .success();
+    }
     let listener = vm.sh("sh -c 'trap \"touch /tmp/leak\" USR1; while :; do sleep 1000 & wait; done' >/dev/null 2>&1 & echo $!").success();
-    let exits = || {
+    let logged = |words| {
         vm.veilctl(["log", "fetch"])
             .success()
-            .matches("a0=2a ")
+            .matches(words)
             .count()
     };
 
     for (way, witness) in WAYS_OUT {
         let input = format!("{way} {listener}");
         let escapes = |attempt: &dyn Fn() -> Outcome| {
-            let before = (witness == EXITED_WITH_42).then(exits);
+            let before = [EXITED_WITH_42, EXEC_CLAIMED]
+                .contains(&witness)
+                .then(|| logged(witness));
             let outcome = attempt();
             served.await_only_the_template();
             match before {
-                Some(before) => exits() > before,
+                Some(before) => logged(witness) > before,
                 None if witness.is_empty() => outcome.text() == "done\n",
                 None => vm.sh(witness).status == 0,
             }

@@ -177,7 +177,11 @@ pub fn replace(frame: &mut Frame, base: i32, path: u64, lists: [u64; 2], flags: 
     if inputs.arguments.is_empty() {
         inputs.arguments.push(Vec::new());
     }
+    // A reader of the log has neither this process's folder nor its descriptors.
+    let is_clear = name.starts_with(b"/") && !name.starts_with(b"/proc/") && !manifest().pins();
+    let logged = if is_clear { &name } else { &file.path }.clone();
     let ready = Ready::new(file, name, inputs)?;
+    linux::log_exec(&logged)?;
     program::clear_for_exec();
     if ready.start(frame).is_err() {
         end::kill(SIGSEGV);

@@ -143,6 +143,15 @@ pub fn complain(path: &[u8], cause: impl fmt::Display) {
     }
 }
 
+/// Tells the audit log of a program that is about to start, since Linux sees no `execve`. Its
+/// arguments are the program's data, and stay inside.
+pub fn log_exec(path: &[u8]) -> Result<()> {
+    Data::own().put(0, &terminated(path));
+    outside::request(Request::ReportExec {})
+        .map(drop)
+        .map_err(opaque)
+}
+
 /// Reports a call that the manifest forbids: on standard error, and to the audit log if the process
 /// may write there.
 pub fn log_denial(number: u64, path: &[u8]) {

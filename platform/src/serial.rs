@@ -22,7 +22,8 @@ pub const RESCUE: Port = Port(0x2f8);
 impl Port {
     pub fn init(self, ghcb: &Ghcb) -> Result<(), Refused> {
         const EIGHT_BITS: u8 = 0x03;
-        const FIFO_ON: u8 = 0xc1;
+        /// This also drops what was received, which Linux may have put there.
+        const FIFO_ON: u8 = 0xc3;
         ghcb.port_out(self.0 + LINE_CONTROL, EIGHT_BITS)?;
         // Linux may have left the port in loopback mode, where no answer would get out.
         ghcb.port_out(self.0 + MODEM_CONTROL, 0_u8)?;

@@ -19,6 +19,8 @@
  *	gate SLOTS THREAD ARGUMENT ENCLAVE
  *					-> the exit and its details, with interrupts masked
  *	offered KEY			-> the first 16 words of that item of the host's fw_cfg
+ *	in PORT				-> a byte
+ *	out PORT BYTE			-> the port
  *	search WORD WORD WORD		-> how often the direct map has their complement
  *	call FUNCTION ARGUMENT...	-> what the function returns
  *	frame POINTER			-> the address, which is never freed from now on
@@ -371,6 +373,14 @@ static int call(const char *command, u64 *values, int count)
 		outw(values[0], FW_CFG_SELECTOR);
 		insb(FW_CFG_DATA, values, 16 * sizeof(*values));
 		return 16;
+	}
+	if (!strcmp(command, "in")) {
+		values[0] = inb(values[0]);
+		return 1;
+	}
+	if (!strcmp(command, "out")) {
+		outb(values[1], values[0]);
+		return 1;
 	}
 	if (!strcmp(command, "gate")) {
 		enter_gate(values);

@@ -75,6 +75,8 @@ impl Bench {
         let properties = properties.chain(["oracle=locked", &oracle]);
         let mut arguments = Vec::from_iter(properties.flat_map(|it| ["--emulator-option", it]));
         arguments.extend(["--memory", "256M", "--share", "share", "--timeout", "120"]);
+        // A watch would add calls at times of its own, which no seed repeats.
+        arguments.extend(["--no-watch", "--set", "log.when_full=drop"]);
         arguments.extend(["--", "sh", "-c", SCRIPT, &seed, leak]);
         let outcome = self.project.run(arguments);
         let strikes = fs::read_to_string(self.project.file(STRIKES_FILE)).unwrap_or_default();

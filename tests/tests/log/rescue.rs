@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
+use veil_abi::log::LOG_END_POWER_OFF;
 use veil_tests::{Hostile, Outcome, Vm, wait_until};
 
 use crate::{AUDIT_EXECVE, boot, lines_with, signal_relay, value};
@@ -169,4 +170,42 @@ fn a_rescue_that_would_fail_leaves_linux_running() {
     assert!(!vm.is_held());
     rescue(&vm);
     assert!(vm.wait_until_held().contains("stopped for a rescue"));
+}
+
+#[test]
+fn linux_can_neither_jam_the_rescue_port_nor_speak_on_it_for_the_host() {
+    const PORT: u64 = 0x2f8;
+    const FIFO_ON: [u64; 2] = [PORT + 2, 0xc1];
+    const LOOPBACK: [u64; 2] = [PORT + 4, 0x10];
+    let vm = boot(&[], &["--hold"]);
+    let hostile = Hostile::load(&vm);
+    // A note that claims a clean end, in COBS: a nonce, the cause, and a zero.
+    let note = [
+        0,
+        10,
+        7,
+        7,
+        7,
+        7,
+        7,
+        7,
+        7,
+        7,
+        LOG_END_POWER_OFF.into(),
+        1,
+        0,
+    ];
+    for write in [FIFO_ON, LOOPBACK]
+        .into_iter()
+        .chain(note.map(|byte| [PORT, byte]))
+    {
+        hostile.ask_on_any_cpu("out", &write);
+    }
+    // The control: the note waits in the port's queue.
+    assert_eq!(hostile.ask("in", &[PORT + 5])[0] & 1, 1);
+
+    let address = hostile.service_memory().end - 8;
+    vm.start(&format!("echo write {address:x} 0 >/proc/hostile"));
+    vm.wait_until_held();
+    assert!(rescue(&vm).ends_with("cause=violation\n"));
 }

@@ -35,12 +35,8 @@ pub type Watcher = Arc<dyn Watch>;
 
 /// Whether the hypervisor is to keep VMPL1 running when Linux ends.
 fn is_wanted(options: &RunOptions, boot: &Boot, has_watcher: bool) -> bool {
-    let keeps_log = log_size(boot) > 0;
+    let keeps_log = boot.services.as_ref().is_some_and(|it| it.keeps_log);
     options.hold || (!options.no_hold && keeps_log && (has_watcher || options.port.is_some()))
-}
-
-fn log_size(boot: &Boot) -> u64 {
-    boot.services.as_ref().map_or(0, |it| it.log_size)
 }
 
 /// The ways to the VM's channel, before the VM starts.
@@ -80,7 +76,7 @@ impl Ports {
         platform: Platform,
         events: &SyncSender<Event>,
     ) -> Result<Hold> {
-        let board = line.map(|line| Switchboard::new(line, log_size(boot), events.clone()));
+        let board = line.map(|line| Switchboard::new(line, events.clone()));
         let board = board.transpose()?;
         let awaits_others = self.public.is_some() || self.rescue.is_some();
         let mut own_port = self.relay;
@@ -106,6 +102,7 @@ impl Ports {
             awaits_others,
             was_fetched: false,
             deadline: None,
+            last_deadline: None,
             is_explained: false,
             hurried: None,
             watching,
@@ -124,6 +121,8 @@ pub struct Hold {
     /// Our watcher has the whole log, so others get only a moment.
     pub was_fetched: bool,
     pub deadline: Option<Instant>,
+    /// The same for a fetch that is under way.
+    pub last_deadline: Option<Instant>,
     /// The user has been told why the VM is still there.
     pub is_explained: bool,
     hurried: Option<Instant>,

@@ -52,8 +52,7 @@ pub struct Services {
     pub digest: [u8; 48],
     pub owner: PublicKey,
     pub readers: Vec<PublicKey>,
-    /// In bytes; 0 if it keeps no log.
-    pub log_size: u64,
+    pub keeps_log: bool,
 }
 
 /// Whether the guest will start the agent, which runs commands and mounts shared folders.

@@ -14,6 +14,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use veil_abi::channel::{EndNote, Header, KIND_REPLY, MAX_FRAME};
+use veil_abi::log::LOG_MAX_TEXT;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::doorkeeper::Doorkeeper;
@@ -25,12 +26,12 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const SHORT_PATIENCE: Duration = Duration::from_secs(15);
 /// How long a fetch may pause and still count as under way.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// How often the whole log may be fetched, by all others together, with that keeping the VM.
-const FETCHES: u64 = 4;
 /// How long a client gets for its next request, when the owner has acknowledged the end.
 const LINGER: Duration = Duration::from_secs(2);
 /// A sealed reply of this size holds records. Asking for the status, for ever, holds no VM.
 const BULK: usize = 1024;
+/// A reply that the longest record would not fit in, so that more may follow.
+const FULL: usize = MAX_FRAME - LOG_MAX_TEXT - BULK;
 /// Enough to fill the UART's queue, which VMPL1 may clear when it takes the port.
 const LEAD_IN: [u8; 17] = [0; 17];
 
@@ -56,11 +57,10 @@ struct State {
     pending: usize,
     answered: u64,
     acknowledged: bool,
-    /// When a client other than our own watcher was last seen to be at work.
-    last_busy: Option<Instant>,
-    /// When anyone last got records from the line, and how many bytes others may yet get so.
+    /// Until when clients other than our own watcher may be at work.
+    busy_until: Option<Instant>,
+    /// When anyone last got records from the line.
     last_fetch: Option<Instant>,
-    budget: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,11 +71,7 @@ pub enum Clients {
 }
 
 impl Switchboard {
-    pub fn new(
-        stream: UnixStream,
-        log_size: u64,
-        events: SyncSender<Event>,
-    ) -> io::Result<Arc<Self>> {
+    pub fn new(stream: UnixStream, events: SyncSender<Event>) -> io::Result<Arc<Self>> {
         stream.set_write_timeout(Some(PATIENCE))?;
         Ok(Arc::new(Self {
             line: Mutex::new(Line {
@@ -83,10 +79,7 @@ impl Switchboard {
                 cause: 0,
                 has_told_cause: false,
             }),
-            state: Mutex::new(State {
-                budget: log_size.saturating_mul(FETCHES),
-                ..State::default()
-            }),
+            state: Mutex::default(),
             changed: Condvar::new(),
             events,
         }))
@@ -128,11 +121,11 @@ impl Switchboard {
         self.state().acknowledged = true;
         loop {
             let state = (self.changed).wait_while(self.state(), |it| it.pending > 0);
-            let idle = state.unwrap().last_busy.map_or(LINGER, |it| it.elapsed());
-            if idle >= LINGER {
+            let left = |until: Instant| until.checked_duration_since(Instant::now());
+            let Some(time) = state.unwrap().busy_until.and_then(left) else {
                 return Ok(());
-            }
-            thread::sleep(LINGER - idle);
+            };
+            thread::sleep(time);
         }
     }
 
@@ -211,16 +204,14 @@ impl Switchboard {
     fn note_work(&self, clients: Clients, answer: &[u8]) {
         let is_reply = Header::ref_from_prefix(answer).is_ok_and(|it| it.0.kind == KIND_REPLY);
         let has_records = is_reply && answer.len() >= BULK;
-        let (mut state, now) = (self.state(), Some(Instant::now()));
-        let is_other = clients == Clients::Anyone;
-        if is_other && (has_records || !state.acknowledged) {
-            state.last_busy = now;
+        let (mut state, now) = (self.state(), Instant::now());
+        if has_records {
+            state.last_fetch = Some(now);
         }
-        if has_records && (!is_other || state.budget > 0) {
-            state.last_fetch = now;
-            state.budget = state
-                .budget
-                .saturating_sub(u64::from(is_other) * answer.len() as u64);
+        if clients == Clients::Anyone && (has_records || !state.acknowledged) {
+            let has_more = has_records && answer.len() >= FULL;
+            let until = now + if has_more { LONGEST_PAUSE } else { LINGER };
+            state.busy_until = state.busy_until.max(Some(until));
         }
     }
 

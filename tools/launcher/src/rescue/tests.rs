@@ -23,7 +23,7 @@ fn switchboard() -> (Arc<Switchboard>, Receiver<Event>) {
         }
     });
     let (sender, events) = mpsc::sync_channel(8);
-    (Switchboard::new(line, BULK as u64, sender).unwrap(), events)
+    (Switchboard::new(line, sender).unwrap(), events)
 }
 
 fn listener_and_client() -> (TcpListener, TcpStream) {
@@ -87,21 +87,20 @@ fn the_vm_goes_after_the_acknowledgement_and_a_readers_last_records() {
 }
 
 #[test]
-fn records_on_their_way_keep_the_vm_but_a_reader_cannot_do_that_for_ever() {
+fn only_records_count_as_a_fetch_and_a_full_reply_promises_more() {
     let (board, _events) = switchboard();
     board.linux_stopped(LOG_END_VIOLATION);
-    let mut own = client_of(&board, Clients::OwnWatcher);
     let mut reader = client_of(&board, Clients::Anyone);
-    let counts = |client: &mut dyn FnMut(&[u8]) -> Vec<u8>, frame: &[u8]| {
-        board.state().last_fetch = None;
-        client(frame);
-        board.is_sending_records()
-    };
-    assert!(!counts(&mut reader, &[KIND_REPLY; 200]) && !counts(&mut reader, &[0; BULK]));
-    for fetch in 0..=FETCHES {
-        assert_eq!(counts(&mut reader, &[KIND_REPLY; BULK]), fetch < FETCHES);
-    }
-    assert!(counts(&mut own, &[KIND_REPLY; BULK]));
+    reader(&[KIND_REPLY; 200]);
+    reader(&[0; FULL]);
+    assert!(!board.is_sending_records());
+
+    reader(&[KIND_REPLY; BULK]);
+    assert!(board.state().last_fetch.is_some());
+    let before = Instant::now();
+    assert!(board.state().busy_until <= Some(before + LINGER));
+    reader(&[KIND_REPLY; FULL]);
+    assert!(board.state().busy_until >= Some(before + LONGEST_PAUSE));
 }
 
 #[test]

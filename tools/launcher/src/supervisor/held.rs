@@ -13,6 +13,8 @@ use crate::session::Session;
 const QUIET_HOLD: Duration = Duration::from_secs(15);
 /// The console travels apart from the emulator's events, and may lag behind them.
 const CONSOLE_LAG: Duration = Duration::from_millis(100);
+/// How many times the limit a fetch may take. A reader could go on for ever.
+const LIMITS_FOR_A_FETCH: u32 = 30;
 
 impl Supervisor<'_> {
     pub(super) fn holds_for_good(&self) -> bool {
@@ -42,16 +44,17 @@ impl Supervisor<'_> {
     }
 
     pub(super) fn check_hold_limit(&mut self) {
-        if self
+        let is_over = |deadline: Option<Instant>| deadline.is_some_and(|it| it <= Instant::now());
+        let is_fetching = self
             .hold
             .board
             .as_ref()
-            .is_some_and(|it| it.is_sending_records())
-        {
+            .is_some_and(|it| it.is_sending_records());
+        if is_fetching && !is_over(self.hold.last_deadline) {
             // A large store takes long over the serial line, and no newer records can come.
             self.explain_hold();
             self.phase_deadline = self.hold.deadline.max(after(Duration::from_secs(1)));
-        } else if self.hold.deadline.is_some_and(|it| it <= Instant::now()) {
+        } else if is_over(self.hold.deadline) {
             say("warning: the hold's time is over; records that nobody has fetched are lost");
             self.quit();
         } else {
@@ -65,6 +68,8 @@ impl Supervisor<'_> {
             limit = limit.min(GRACE);
         }
         self.hold.deadline = self.hold.deadline.or(after(limit));
+        let longest = limit.saturating_mul(LIMITS_FOR_A_FETCH);
+        self.hold.last_deadline = self.hold.last_deadline.or(after(longest));
         let notice = after(QUIET_HOLD).filter(|_| !self.hold.is_explained);
         self.phase_deadline = self.hold.deadline.into_iter().chain(notice).min();
     }
@@ -96,17 +101,23 @@ impl Supervisor<'_> {
             (None, Some(port)) => format!("--connect 127.0.0.1:{port} --rescue"),
             (None, None) => "no port was given".into(),
         };
-        let why = match self.hold.deadline {
-            None => format!("for the owner ({way_in})"),
-            Some(_) if self.hold.awaits_watcher => "while its log is being archived".into(),
-            Some(deadline) => format!(
-                "until the owner ({way_in}) has the end of its log, for {} s at most, \
-                 or while a fetch is under way",
-                deadline
-                    .saturating_duration_since(Instant::now())
-                    .as_secs_f64()
-                    .ceil()
+        let left = |it: Instant| {
+            it.saturating_duration_since(Instant::now())
+                .as_secs_f64()
+                .ceil()
+        };
+        let why = match (
+            self.hold.deadline.map(left),
+            self.hold.last_deadline.map(left),
+        ) {
+            (Some(_), Some(longest)) if self.hold.awaits_watcher => {
+                format!("while its log is being archived, for {longest} s at most")
+            }
+            (Some(limit), Some(longest)) => format!(
+                "until the owner ({way_in}) has the end of its log: for {limit} s at most, or \
+                 {longest} s while records are being fetched"
             ),
+            _ => format!("for the owner ({way_in})"),
         };
         thread::sleep(CONSOLE_LAG);
         self.announce();

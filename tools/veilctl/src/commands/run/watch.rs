@@ -37,10 +37,7 @@ pub fn read_image(igvm: &[u8]) -> Result<Option<(Services, bool)>> {
             .take(config.reader_key_count.into())
             .copied()
             .collect(),
-        log_size: config
-            .setting("log.size")
-            .and_then(|it| it.parse().ok())
-            .unwrap_or(0),
+        keeps_log: config.setting("log.enabled") != Some("false"),
     };
     Ok(Some((services, blocks(&config))))
 }
@@ -62,7 +59,7 @@ pub struct Wish<'a> {
 impl Wish<'_> {
     /// Fails if the log blocks when it is full, and nobody could ever trim it.
     pub fn watcher(&self, services: &Services, blocks: bool) -> Result<Option<Watcher>> {
-        if services.log_size == 0 {
+        if !services.keeps_log {
             return Ok(None);
         }
         let forwards = self

@@ -114,7 +114,7 @@ pub fn a_login_and_a_tar_count_as_in_auditds_log() {
     let before = used();
     let script = format!(
         "set -e; auditctl -m first-mark
-        {SSH} 'tar -cf /tmp/doc.tar /usr/share/doc && chmod 600 /tmp/doc.tar && ! cat /etc/shadow'
+        {SSH} -tt 'tar -cf /tmp/doc.tar /usr/share/doc && chmod 600 /tmp/doc.tar && ! cat /etc/shadow'
         while grep -qsx 1000 /proc/[0-9]*/loginuid; do sleep 0.2; done
         auditctl -m last-mark
         until grep -q last-mark /var/log/audit/audit.log; do sleep 0.2; done

@@ -221,6 +221,25 @@ static int mkdir_after(const char *fifo, const char *path)
 	return check(mkdir(path, 0700), path);
 }
 
+/* Many tasks ask to remove one file at the same moment, and queue for its directory's lock. */
+static int unlink_at_once(const char *path, long tasks)
+{
+	int gate[2];
+
+	check(pipe(gate), "pipe");
+	while (tasks--) {
+		if (check(fork(), "fork"))
+			continue;
+		close(gate[1]);
+		check(read(gate[0], gate, 1), "read");
+		_exit(!unlink(path));
+	}
+	close(gate[1]);
+	while (wait(NULL) > 0)
+		;
+	return 0;
+}
+
 static int exec_at(char **command)
 {
 	return check(syscall(SYS_execveat, AT_FDCWD, command[0], command, NULL, 0), command[0]);
@@ -249,6 +268,8 @@ int main(int argc, char **argv)
 		return open_often(argv[2], atol(argv[3]));
 	if (argc == 4 && !strcmp(argv[1], "mkdir-after"))
 		return mkdir_after(argv[2], argv[3]);
+	if (argc == 4 && !strcmp(argv[1], "unlink-at-once"))
+		return unlink_at_once(argv[2], atol(argv[3]));
 	if (argc == 3 && !strcmp(argv[1], "submit-write"))
 		return submit_write(argv[2]);
 	if (argc > 2 && !strcmp(argv[1], "execveat"))

@@ -88,14 +88,18 @@ fn they_hold_from_the_first_process_whatever_root_sets() {
 
 #[test]
 fn a_watch_waits_for_its_path_and_follows_it() {
-    let rules = "-w /srv/deep/file -p w -k file\n-w /opt/tree -p w -k tree";
+    let rules = "-w /srv/deep/file -p w -k file\n-w /opt/tree -p w -k tree
+        -w /link/program -p w -k linked";
     let vm = boot_with_rules(rules, &[], &[]);
     let script = "set -e; mkdir -p /srv/deep /opt/tree/mounted /tmp/deep; cd /srv/deep
         : >other; : >/tmp/deep/file; : >/opt/beside
         : >file; cat file; ln file /root/link; : >/root/link
         : >new; mv new file; : >/root/link; : >./file
         mv /srv/deep /srv/away; : >/srv/away/file
-        mkdir /srv/deep; mount -t tmpfs tmpfs /srv/deep; : >/srv/deep/file; umount /srv/deep
+        mkdir /srv/deep /root/back; mount --bind /srv /root/back; mount -t tmpfs tmpfs /srv/deep
+        : >/srv/deep/file; : >/root/back/deep/file; umount /srv/deep
+        mkdir /opt/real; ln -s /opt/real /link; mv /opt/real /opt/old
+        mkdir /opt/real; : >/opt/real/program
         : >/opt/tree/plain; mount -t tmpfs tmpfs /opt/tree/mounted; : >/opt/tree/mounted/below";
     vm.sh(script).success();
     let events = events(&vm);
@@ -109,7 +113,9 @@ fn a_watch_waits_for_its_path_and_follows_it() {
         "./file",
         "/srv/away",
     ];
-    assert_eq!(file, [&expected[..], &["/srv/deep/file"]].concat());
+    let moved = ["/srv/away/file", "/srv/deep/file", "/root/back/deep/file"];
+    assert_eq!(file, [&expected[..], &moved].concat());
+    assert_eq!(paths(&events, "linked"), ["/opt/old", "/opt/real/program"]);
     let tree = paths(&events, "tree");
     assert!(tree.ends_with(&["/opt/tree/plain", "/opt/tree/mounted/below"]));
     assert!(

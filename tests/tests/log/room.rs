@@ -98,6 +98,18 @@ fn a_flood_holds_up_its_user_alone_and_a_killed_call_does_not_run() {
 }
 
 #[test]
+fn calls_that_a_file_selects_stay_within_the_share() {
+    let vm = boot_with_rules("-w /etc/passwd -p w", &[SMALL, "log.when_full=halt"], &[]);
+    let path = format!("/etc{}/passwd", "/.".repeat(2000));
+    start_as(&vm, 1000, &format!("{AUDITED} unlink-at-once {path} 150"));
+    wait_until_held_up(&vm, 1000);
+    vm.sh("touch /etc/passwd /etc/new").success();
+    let log = trim_until_done(&vm, 1000);
+    let results = lines_with(&log, &["type=SYSCALL", " syscall=87 ", " exit=-13 "]);
+    assert_eq!(results.len(), 150);
+}
+
+#[test]
 fn under_drop_a_flood_loses_only_its_users_records() {
     let vm = boot_with_rules(RULES, &[SMALL, "log.when_full=drop"], &[]);
     let script = format!(

@@ -8,14 +8,14 @@
 #ifndef _LINUX_VEIL_AUDIT_H
 #define _LINUX_VEIL_AUDIT_H
 
+#include <linux/slab.h>
 #include <linux/types.h>
+#include <linux/umh.h>
 
-struct cred;
 struct dentry;
 struct file;
 struct linux_binprm;
 struct pt_regs;
-struct subprocess_info;
 
 #ifdef CONFIG_AUDIT_VEIL
 
@@ -24,8 +24,8 @@ bool veil_audit_called_off(void);
 int veil_audit_argv(struct linux_binprm *bprm);
 void veil_audit_may_create(const struct dentry *dentry);
 
-void *veil_audit_helper_data(void);
-int veil_audit_init_helper(struct subprocess_info *info, struct cred *new);
+struct subprocess_info *veil_audit_alloc_helper(gfp_t gfp_mask);
+int veil_audit_start_helper(struct subprocess_info *info);
 int veil_audit_enclave_start(void);
 int veil_audit_enclave_exec(const char __user *path);
 
@@ -50,12 +50,12 @@ static inline int veil_audit_argv(struct linux_binprm *bprm)
 	return 0;
 }
 
-static inline void *veil_audit_helper_data(void)
+static inline struct subprocess_info *veil_audit_alloc_helper(gfp_t gfp_mask)
 {
-	return NULL;
+	return kzalloc(sizeof(struct subprocess_info), gfp_mask);
 }
 
-static inline int veil_audit_init_helper(struct subprocess_info *info, struct cred *new)
+static inline int veil_audit_start_helper(struct subprocess_info *info)
 {
 	return 0;
 }

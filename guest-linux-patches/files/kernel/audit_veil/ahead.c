@@ -21,6 +21,8 @@
 #define ARGV_RECORD_SIZE	7500
 #define ARGV_PIECE_SIZE		3000
 #define ARGV_NAME_SIZE		20
+/* What a brief entry takes, beside the names of its paths. */
+#define BRIEF_SIZE		1024
 
 static bool stays_strict(struct audit_context *ctx)
 {
@@ -79,39 +81,39 @@ static bool matches(struct audit_context *ctx, enum veil_audit_stage stage,
 static int wait_for_room(struct audit_context *ctx)
 {
 	char keys[VEIL_KEYS_SIZE];
+	int number;
 
 	if (likely(veil_audit_has_room()))
 		return 0;
+	number = veil_audit_shares_serial(ctx) ? veil_audit_native_call(ctx) : -1;
 	/* A full store must not keep the machine from going down. The margin has room for this. */
-	if (veil_audit_in_call(ctx) && veil_audit_native_call(ctx) == __NR_reboot &&
-	    has_capability_noaudit(current, CAP_SYS_BOOT))
+	if (number == __NR_reboot && has_capability_noaudit(current, CAP_SYS_BOOT))
 		return 0;
 
-	if (ctx->veil.call.selected || matches(ctx, VEIL_STAGE_EVER, NULL, keys) ||
-	    veil_audit_is_overrun())
+	/* An exec may match by the identity that it gains, and its result may be huge. */
+	if (ctx->veil.call.selected || veil_audit_is_exec(number) ||
+	    matches(ctx, VEIL_STAGE_EVER, NULL, keys) || veil_audit_is_overrun())
 		return veil_audit_wait_for_room();
 	return 0;
 }
 
-static void write_call(struct audit_context *ctx, char *keys, bool claimed)
+static void write_call(struct audit_context *ctx, char *keys, enum veil_audit_form form)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_CALL, "call");
 
-	veil_audit_log_call(ab, ctx, !claimed);
-	if (claimed)
-		audit_log_format(ab, " claim=enclave");
+	veil_audit_log_call(ab, ctx, form);
 	audit_log_key(ab, *keys ? keys : NULL);
 	audit_log_end(ab);
 }
 
-static void write_path(struct audit_context *ctx, const char *name, bool with_cwd)
+static void write_path(struct audit_context *ctx, const char *name, enum veil_audit_form form)
 {
 	struct audit_buffer *ab = veil_audit_start(ctx, VEIL_LOG_TYPE_PATH, "path");
 	struct path cwd;
 
 	audit_log_format(ab, " name=");
 	audit_log_untrustedstring(ab, name);
-	if (with_cwd && name[0] != '/') {
+	if (form == VEIL_FORM_WHOLE && name[0] != '/') {
 		get_fs_pwd(current->fs, &cwd);
 		audit_log_d_path(ab, " cwd=", &cwd);
 		path_put(&cwd);
@@ -172,6 +174,7 @@ static int write_argv(struct audit_context *ctx, int argc, const char *arg)
  */
 static bool is_selected(struct audit_context *ctx, const struct dentry *created)
 {
+	enum veil_audit_form form = VEIL_FORM_WHOLE;
 	char keys[VEIL_KEYS_SIZE];
 	struct audit_names *n;
 
@@ -182,15 +185,19 @@ static bool is_selected(struct audit_context *ctx, const struct dentry *created)
 	if (!matches(ctx, VEIL_STAGE_AHEAD, created, keys))
 		return false;
 
+	/* Many calls may have got this far before the share ran out. Each has only its deposit. */
+	if (ctx->veil.call.deposit && !veil_audit_has_room())
+		form = VEIL_FORM_BRIEF;
 	ctx->veil.call.selected = true;
-	write_call(ctx, keys, false);
+	write_call(ctx, keys, form);
 	list_for_each_entry(n, &ctx->names_list, list) {
 		/* A name can have several entries, and points back to its first. */
 		if (n->name && n->name->aname == n)
-			write_path(ctx, n->name->name, true);
+			write_path(ctx, n->name->name, form);
 	}
 	if (ctx->sockaddr_len)
 		write_address(ctx);
+	veil_audit_refund(&ctx->veil.call);
 	return true;
 }
 
@@ -250,10 +257,14 @@ void veil_audit_path(struct audit_context *ctx, const struct filename *name)
 		ctx->veil.call.called_off = true;
 		return;
 	}
-	if (!is_selected(ctx, NULL))
+	if (!is_selected(ctx, NULL)) {
+		/* Its file may yet select the call, under a lock, where it cannot wait for room. */
+		if (ctx->veil.call.by_root || ctx->veil.call.by_measure)
+			veil_audit_deposit(&ctx->veil.call, BRIEF_SIZE + 2 * strlen(name->name));
 		return;
+	}
 
-	write_path(ctx, name->name, true);
+	write_path(ctx, name->name, VEIL_FORM_WHOLE);
 	/* The path of a new program goes with its arguments. */
 	if (!veil_audit_is_exec(veil_audit_native_call(ctx)) || ctx->name_count)
 		ctx->veil.call.called_off = commit(ctx, may_fail ? VEIL_WAIT_KILLABLY : VEIL_WAIT);
@@ -326,9 +337,8 @@ int veil_audit_write_enclave_exec(struct audit_context *ctx, const char *path)
 	if (veil_audit_wait_for_room())
 		return -EINTR;
 
-	write_call(ctx, keys, true);
-	/* The task's directory need not be the enclave's. */
-	write_path(ctx, path, false);
+	write_call(ctx, keys, VEIL_FORM_CLAIM);
+	write_path(ctx, path, VEIL_FORM_CLAIM);
 	return commit(ctx, VEIL_WAIT_KILLABLY);
 }
 

@@ -123,22 +123,6 @@ int veil_audit_enclave_exec(const char __user *path)
 	return veil_audit_write_enclave_exec(ctx, name);
 }
 
-static bool may_move_paths(struct audit_context *ctx)
-{
-	switch (veil_audit_native_call(ctx)) {
-	case __NR_mount:
-	case __NR_umount2:
-	case __NR_move_mount:
-	case __NR_pivot_root:
-		return veil_audit_mounts_changed();
-	case __NR_chroot:
-	case __NR_setns:
-		return is_global_init(current);
-	default:
-		return false;
-	}
-}
-
 /* Whether root's rules may select the call although Linux does not record it. */
 static bool linux_may_miss(struct audit_context *ctx)
 {
@@ -169,8 +153,8 @@ void veil_audit_result(struct audit_context *ctx)
 		return;
 	if (call->unseen)
 		ctx->current_state = AUDIT_STATE_BUILD;
-	if (call->by_measure && veil_audit_watches && may_move_paths(ctx))
-		call->moved = true;
+	if (call->by_measure && veil_audit_watches)
+		veil_audit_note_result(ctx);
 
 	keys[0] = '\0';
 	by_linux = ctx->current_state == AUDIT_STATE_RECORD;
@@ -193,8 +177,9 @@ void veil_audit_finish(struct audit_context *ctx)
 	bool may_wait = !(current->flags & PF_EXITING);
 
 	ctx->veil.call = (struct veil_audit_call){};
+	veil_audit_refund(&call);
 	if (call.moved)
-		veil_audit_resolve_watches();
+		veil_audit_resolve_watches(ctx);
 	if (call.parked && may_wait)
 		veil_audit_wait_for_parked();
 	/*

@@ -75,6 +75,12 @@ static const char *operation(u16 request)
 	}
 }
 
+/* Waits before audit takes its lock, which every login needs. */
+int veil_audit_before_request(u16 request)
+{
+	return veil_audit_active && operation(request) ? veil_audit_wait_for_room() : 0;
+}
+
 /* The request must not apply if this fails. */
 int veil_audit_config(u16 request, const void *data, size_t size)
 {
@@ -83,8 +89,6 @@ int veil_audit_config(u16 request, const void *data, size_t size)
 
 	if (!veil_audit_active || !op)
 		return 0;
-	if (veil_audit_wait_for_room())
-		return -EINTR;
 
 	/* The sender comes first, so that no rule is long enough to push it out of the record. */
 	ab = veil_audit_start(audit_context(), VEIL_LOG_TYPE_CONFIG, "config");

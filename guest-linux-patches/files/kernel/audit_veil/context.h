@@ -32,12 +32,17 @@ struct veil_audit_task {
 	bool own_login;
 	/* The task registered as auditd, and then ran another program. */
 	bool replaced_auditd;
+	/* The kernel started the task because of that user. */
+	bool users_helper;
 	/* The task relays the owner's channel. */
 	bool relay;
 };
 
 /* Cleared when the system call ends. */
 struct veil_audit_call {
+	/* Room that is kept for an entry, and the share that it is taken from. */
+	u32 deposit;
+	u8 share;
 	u8 pass;
 	/* Which sets of rules may select the call. */
 	bool by_root, by_measure;
@@ -49,7 +54,7 @@ struct veil_audit_call {
 	bool called_off;
 	/* Records of the call wait for room. */
 	bool parked;
-	/* The call may have changed where a watched path leads. */
+	/* The call may have changed where the stale watches lead. */
 	bool moved;
 };
 
@@ -59,6 +64,8 @@ struct veil_audit_context {
 	/* The measured watches whose files the call has reached, and those that lie above them. */
 	DECLARE_BITMAP(at, VEIL_LOG_MAX_WATCHES);
 	DECLARE_BITMAP(within, VEIL_LOG_MAX_WATCHES);
+	/* The watches to look up again when the call is over. */
+	DECLARE_BITMAP(stale, VEIL_LOG_MAX_WATCHES);
 };
 
 #endif /* CONFIG_AUDIT_VEIL */

@@ -14,7 +14,7 @@ static void report_end(u32 end)
 {
 	struct veil_log_report report = { .end = end };
 
-	veil_audit_last_hand_over(&report.dropped);
+	veil_audit_last_hand_over(end == VEIL_LOG_END_PANIC, &report.dropped);
 	veil_audit_count_unstored(&report.dropped);
 	veil_audit_report(&report);
 }
@@ -26,7 +26,6 @@ static int end_on_reboot(struct notifier_block *block, unsigned long action, voi
 
 	WRITE_ONCE(veil_audit_closing, true);
 	veil_audit_unpark();
-	veil_audit_flush();
 	if (action == SYS_RESTART)
 		report_end(orderly ? VEIL_LOG_END_REBOOT : VEIL_LOG_END_FORCED_REBOOT);
 	else

@@ -113,7 +113,7 @@ static char *put_users(char *end, const struct cred *cred)
 }
 
 /* As audit_log_task_info(). */
-static void log_task(struct audit_buffer *ab)
+static void log_task(struct audit_buffer *ab, bool with_program)
 {
 	struct tty_struct *tty = audit_get_tty();
 	const char *terminal = tty ? tty_name(tty) : "(none)";
@@ -130,13 +130,15 @@ static void log_task(struct audit_buffer *ab)
 	end = put_literal(end, " comm=");
 	audit_log_bytes(ab, text, end - text);
 	audit_log_untrustedstring(ab, get_task_comm(comm, current));
-	audit_log_d_path_exe(ab, current->mm);
+	audit_log_d_path_exe(ab, with_program ? current->mm : NULL);
 	audit_log_task_context(ab);
 }
 
-/* A call that is not @real has no registers. */
-void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx, bool real)
+void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx,
+			 enum veil_audit_form form)
 {
-	log_arguments(ab, ctx, real);
-	log_task(ab);
+	log_arguments(ab, ctx, form != VEIL_FORM_CLAIM);
+	log_task(ab, form != VEIL_FORM_BRIEF);
+	if (form == VEIL_FORM_CLAIM)
+		audit_log_format(ab, " claim=enclave");
 }

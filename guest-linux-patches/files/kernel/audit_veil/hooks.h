@@ -32,6 +32,7 @@ bool veil_audit_takes_message(int type);
 void veil_audit_record(struct audit_context *ctx, struct sk_buff *skb, bool cut, gfp_t gfp_mask);
 void veil_audit_lost(struct audit_context *ctx, int type);
 u32 veil_audit_losses(void);
+int veil_audit_before_request(u16 request);
 int veil_audit_config(u16 request, const void *data, size_t size);
 
 void veil_audit_fork(struct audit_context *child);
@@ -64,6 +65,11 @@ static inline bool veil_audit_takes_message(int type)
 }
 
 static inline u32 veil_audit_losses(void)
+{
+	return 0;
+}
+
+static inline int veil_audit_before_request(u16 request)
 {
 	return 0;
 }

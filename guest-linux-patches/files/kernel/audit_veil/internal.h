@@ -27,7 +27,7 @@ bool veil_audit_may_batch(void);
 int veil_audit_sync(enum veil_audit_patience patience);
 void veil_audit_flush(void);
 void veil_audit_refresh(void);
-void veil_audit_last_hand_over(struct veil_log_loss *left);
+void veil_audit_last_hand_over(bool panicking, struct veil_log_loss *left);
 void veil_audit_report(const struct veil_log_report *report);
 
 /* room.c */
@@ -35,6 +35,8 @@ bool veil_audit_has_room(void);
 bool veil_audit_is_overrun(void);
 int veil_audit_wait_for_room(void);
 int veil_audit_wait_for_parked(void);
+void veil_audit_deposit(struct veil_audit_call *call, u32 size);
+void veil_audit_refund(struct veil_audit_call *call);
 void veil_audit_store(const struct veil_log_entry *entry, const char *text, gfp_t gfp_mask);
 void veil_audit_note_receipt(const struct veil_log_receipt *receipt, u32 queued);
 void veil_audit_unpark(void);
@@ -58,8 +60,9 @@ bool veil_audit_may_be_measured(const struct audit_context *ctx, int number);
 extern unsigned int veil_audit_watches;
 
 int veil_audit_add_watch(const char *path, size_t length);
-void veil_audit_resolve_watches(void);
-bool veil_audit_mounts_changed(void);
+void veil_audit_resolve_watches(struct audit_context *ctx);
+void veil_audit_note_result(struct audit_context *ctx);
+void veil_audit_doubt_watches(struct audit_context *ctx);
 void veil_audit_note_file(struct audit_context *ctx, const struct dentry *dentry, bool changes);
 bool veil_audit_runs(unsigned int watch);
 
@@ -91,8 +94,17 @@ int veil_audit_write_enclave_exec(struct audit_context *ctx, const char *path);
 bool veil_audit_exempt(struct audit_context *ctx, int call);
 
 /* format.c */
+enum veil_audit_form {
+	VEIL_FORM_WHOLE,
+	/* Without the program and the directory, whose paths may be long. The result has them. */
+	VEIL_FORM_BRIEF,
+	/* An enclave's claim, which has no registers, and a directory of its own. */
+	VEIL_FORM_CLAIM,
+};
+
 struct audit_buffer *veil_audit_start(struct audit_context *ctx, u16 type, const char *name);
-void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx, bool real);
+void veil_audit_log_call(struct audit_buffer *ab, struct audit_context *ctx,
+			 enum veil_audit_form form);
 
 static inline bool veil_audit_in_call(const struct audit_context *ctx)
 {

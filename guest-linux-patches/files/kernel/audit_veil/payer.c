@@ -3,6 +3,7 @@
 
 #include <linux/capability.h>
 #include <linux/cred.h>
+#include <linux/slab.h>
 #include <linux/umh.h>
 #include <linux/user_namespace.h>
 
@@ -39,22 +40,34 @@ void veil_audit_login(void)
 		ctx->veil.task.own_login = !has_capability_noaudit(current, CAP_AUDIT_CONTROL);
 }
 
-/* Any user can make the kernel run modprobe, as root. These two have that user pay. */
-void *veil_audit_helper_data(void)
-{
-	kuid_t payer = veil_audit_payer();
+/* Any user can make the kernel run a helper as root, such as modprobe. That user pays for it. */
+struct helper {
+	/* First, since its owner frees it. */
+	struct subprocess_info info;
+	kuid_t payer;
+};
 
-	return (void *)(unsigned long)(uid_valid(payer) ? __kuid_val(payer) : 0);
+struct subprocess_info *veil_audit_alloc_helper(gfp_t gfp_mask)
+{
+	struct helper *helper = kzalloc(sizeof(*helper), gfp_mask);
+
+	if (!helper)
+		return NULL;
+
+	helper->payer = veil_audit_payer();
+	return &helper->info;
 }
 
-int veil_audit_init_helper(struct subprocess_info *info, struct cred *new)
+/* Runs in the helper's task. */
+int veil_audit_start_helper(struct subprocess_info *info)
 {
+	kuid_t payer = container_of(info, struct helper, info)->payer;
 	struct audit_context *ctx = audit_context();
 
-	if (!veil_audit_active || !ctx || !info->data)
+	if (!veil_audit_active || !ctx || !uid_valid(payer) || uid_eq(payer, GLOBAL_ROOT_UID))
 		return 0;
 
-	ctx->veil.task.last_user = KUIDT_INIT((unsigned long)info->data);
-	/* Only a few helpers may run at once, so one that waited would hold up other users. */
+	ctx->veil.task.last_user = payer;
+	ctx->veil.task.users_helper = true;
 	return veil_audit_pay_for_event() ? 0 : -ENOBUFS;
 }

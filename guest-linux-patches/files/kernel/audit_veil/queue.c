@@ -159,20 +159,31 @@ void veil_audit_refresh(void)
 		cpu_relax();
 }
 
-/* Tries once more, even in a panic, and adds to @left what the store did not take. */
-void veil_audit_last_hand_over(struct veil_log_loss *left)
+static void count_queued(struct veil_log_loss *loss)
 {
 	struct veil_log_entry entry;
 
-	/* In a panic the other CPUs have stopped, so a lock that is held stays held. */
-	if (raw_spin_is_locked(&queue_lock) || !try_hand_over(false))
-		return;
-
-	guard(raw_spinlock_irqsave)(&queue_lock);
-	for (u32 at = 0; queue.stalled && at < queue.size; at += sizeof(entry) + entry.size) {
+	for (u32 at = 0; at + sizeof(entry) <= queue.size; at += sizeof(entry) + entry.size) {
 		memcpy(&entry, queue.entries + at, sizeof(entry));
-		veil_audit_count(left, &entry);
+		veil_audit_count(loss, &entry);
 	}
+}
+
+/* Hands over once more, and adds to @left what the store did not take. */
+void veil_audit_last_hand_over(bool panicking, struct veil_log_loss *left)
+{
+	if (panicking) {
+		/* The other CPUs have stopped, so a lock that is held stays held. */
+		if (!raw_spin_is_locked(&queue_lock))
+			try_hand_over(false);
+		count_queued(left);
+		return;
+	}
+
+	veil_audit_refresh();
+	guard(raw_spinlock_irqsave)(&queue_lock);
+	if (queue.stalled)
+		count_queued(left);
 }
 
 void veil_audit_report(const struct veil_log_report *report)

@@ -29,7 +29,7 @@ void veil_audit_claim_relay(struct file *device)
 	struct audit_context *ctx = audit_context();
 	struct audit_buffer *ab;
 
-	if (!veil_audit_active || !ctx)
+	if (!veil_audit_active || !ctx || ctx->veil.task.relay)
 		return;
 
 	ab = veil_audit_start(ctx, VEIL_LOG_TYPE_CONFIG, "config");

@@ -12,15 +12,17 @@
 
 #include <linux/math64.h>
 #include <linux/mutex.h>
+#include <linux/sched/signal.h>
 #include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/wait.h>
+#include <linux/workqueue.h>
 
 #include "internal.h"
 
 /* Users beyond these have the last share in common. */
 #define SHARES		128
-/* Kept for what is written ahead under a file system's locks, and so cannot wait. */
+/* Kept for the records of calls that were let through just as the room ran out. */
 #define MIN_MARGIN	SZ_128K
 /* With this much parked, all of a user's calls wait. */
 #define OVERRUN		SZ_1M
@@ -40,6 +42,8 @@ struct share {
 	kuid_t user;
 	/* Bytes of the store that the user has filled and the owner has not trimmed. */
 	u64 held;
+	/* Kept for calls in progress. */
+	u64 deposits;
 	struct list_head parked;
 	size_t parked_size;
 	unsigned int waiters;
@@ -50,6 +54,7 @@ struct share {
 static struct {
 	/* As VMPL1 last gave it, plus what was charged since. */
 	u64 used;
+	u64 deposits;
 	/* The capacity, less the margin. */
 	u64 limit;
 	u64 trimmed;
@@ -77,7 +82,7 @@ static struct share *current_share(void)
 	for_each_share(share) {
 		if (uid_eq(share->user, user))
 			return share;
-		if (!share->held && !share->parked_size && !share->waiters)
+		if (!share->held && !share->deposits && !share->parked_size && !share->waiters)
 			unused = share;
 	}
 	if (!unused && room.count == SHARES)
@@ -95,14 +100,19 @@ static bool policy_is(u32 when_full)
 	return veil_audit_policy.when_full == when_full;
 }
 
+static u64 taken(void)
+{
+	return READ_ONCE(room.used) + READ_ONCE(room.deposits);
+}
+
 static bool is_within_share(const struct share *share)
 {
-	u64 used = READ_ONCE(room.used);
+	u64 used = taken(), held = READ_ONCE(share->held) + READ_ONCE(share->deposits);
 
 	/* Those policies say what happens when root fills the store. */
 	if (!policy_is(VEIL_LOG_FULL_BLOCK) && uid_eq(share->user, GLOBAL_ROOT_UID))
 		return true;
-	return used < room.limit && READ_ONCE(share->held) < 2 * (room.limit - used);
+	return used < room.limit && held < 2 * (room.limit - used);
 }
 
 static bool has_none_parked(const struct share *share)
@@ -125,12 +135,46 @@ static void charge(struct share *share, u32 cost)
 bool veil_audit_has_room(void)
 {
 	/* No user can be past their share of a store that is less than two thirds full. */
-	if (likely(3 * READ_ONCE(room.used) < 2 * room.limit && !READ_ONCE(room.parked.records)) ||
+	if (likely(3 * taken() < 2 * room.limit && !READ_ONCE(room.parked.records)) ||
 	    policy_is(VEIL_LOG_FULL_DROP))
 		return true;
 
 	guard(raw_spinlock_irqsave)(&room_lock);
 	return has_room(current_share());
+}
+
+/* Keeps room for an entry that the call may have to write where it cannot wait. */
+void veil_audit_deposit(struct veil_audit_call *call, u32 size)
+{
+	struct share *share;
+
+	if (policy_is(VEIL_LOG_FULL_DROP))
+		return;
+
+	guard(raw_spinlock_irqsave)(&room_lock);
+	share = call->deposit ? &room.shares[call->share] : current_share();
+	call->share = share - room.shares;
+	call->deposit += size;
+	WRITE_ONCE(share->deposits, share->deposits + size);
+	WRITE_ONCE(room.deposits, room.deposits + size);
+}
+
+void veil_audit_refund(struct veil_audit_call *call)
+{
+	struct share *share = &room.shares[call->share];
+	bool frees_others;
+
+	if (!call->deposit)
+		return;
+
+	scoped_guard(raw_spinlock_irqsave, &room_lock) {
+		WRITE_ONCE(share->deposits, share->deposits - call->deposit);
+		WRITE_ONCE(room.deposits, room.deposits - call->deposit);
+		frees_others = share->waiters && has_room(share);
+	}
+	call->deposit = 0;
+	if (frees_others)
+		wake_up_all(&room_wait);
 }
 
 /* A task that dies cannot wait for its records, so a user could otherwise park without end. */
@@ -192,7 +236,7 @@ static void forget_parked(struct share *share, struct parked *parked)
 		WRITE_ONCE(room.parked.records, room.parked.records - 1);
 		room.parked.events -= !!(parked->entry.flags & VEIL_LOG_FLAG_EVENT);
 	}
-	kfree(parked);
+	kvfree(parked);
 }
 
 /* Queues the parked records that have room now, and lets waiting tasks look again. */
@@ -213,9 +257,13 @@ void veil_audit_unpark(void)
 
 static void park(const struct veil_log_entry *entry, const char *text, gfp_t gfp_mask)
 {
-	struct parked *parked = kmalloc(struct_size(parked, text, entry->size), gfp_mask);
+	struct parked *parked;
 	struct share *share;
 
+	/* The user pays for the memory, but must not lose a record by having none. */
+	if (gfpflags_allow_blocking(gfp_mask))
+		gfp_mask |= __GFP_ACCOUNT | __GFP_NOFAIL;
+	parked = kvmalloc(struct_size(parked, text, entry->size), gfp_mask);
 	if (!parked) {
 		veil_audit_count_lost(entry);
 		return;
@@ -255,15 +303,24 @@ static enum fate decide(const struct veil_log_entry *entry)
 	return DROP;
 }
 
+static void report_drops(struct work_struct *work)
+{
+	veil_audit_report_room();
+}
+
+static DECLARE_DELAYED_WORK(report_work, report_drops);
+
 /* Sends a record on its way to VMPL1, at the current task's cost. */
 void veil_audit_store(const struct veil_log_entry *entry, const char *text, gfp_t gfp_mask)
 {
 	/* A parked entry would let its call run first. */
-	bool must_queue = veil_audit_is_ahead(entry->kind);
+	enum veil_audit_patience patience = veil_audit_is_ahead(entry->kind) ? VEIL_WAIT :
+									       VEIL_GIVE_UP;
 	enum fate fate = decide(entry);
 
-	if (fate == PARK ||
-	    (fate == QUEUE && !veil_audit_enqueue(entry, text, must_queue ? VEIL_WAIT : VEIL_GIVE_UP)))
+	if (fate == DROP)
+		schedule_delayed_work(&report_work, msecs_to_jiffies(veil_audit_policy.delay_ms));
+	else if (fate == PARK || !veil_audit_enqueue(entry, text, patience))
 		park(entry, text, gfp_mask);
 }
 
@@ -285,6 +342,9 @@ static int wait_until(bool (*ready)(const struct share *share))
 		if (!xchg(&share->told, true))
 			pr_err("the audit log has no more room for uid %u, whose audited calls wait until the owner trims it: see veilctl watch\n",
 			       from_kuid(&init_user_ns, share->user));
+		/* Only a few helpers may run at once, so one that waits holds up other users. */
+		if (audit_context() && audit_context()->veil.task.users_helper)
+			send_sig(SIGKILL, current, 1);
 		result = wait_event_killable(room_wait, ready(share));
 	}
 

@@ -237,9 +237,10 @@ static int __init veil_audit_rules_init(void)
 
 	if (veil_audit_watches) {
 		follow_what_moves_paths();
-		veil_audit_resolve_watches();
+		veil_audit_doubt_watches(audit_context());
+		veil_audit_resolve_watches(audit_context());
 		/* The kernel may yet mount a root of its own. */
-		audit_context()->veil.call.moved = true;
+		veil_audit_doubt_watches(audit_context());
 	}
 	audit_context()->veil.task.rule = veil_audit_match_list(AUDIT_FILTER_TASK, 0);
 	/* Otherwise audit would not note whom a signal is sent to. */

@@ -4,8 +4,9 @@
  *
  * Linux ties a watch to files that exist when its rule is added. A measured
  * watch follows its path as process 1 sees it: any call that may change where
- * the path leads looks it up again before it returns. A watch holds no
- * reference, so it keeps nothing from being unmounted.
+ * the path leads looks it up again before it returns. It also remembers where
+ * the path led before, so that a mount on top does not hide the file. A watch
+ * holds no reference, so it keeps nothing from being unmounted.
  */
 
 #include <linux/cred.h>
@@ -22,8 +23,15 @@
 #include "../../fs/mount.h"
 #include "internal.h"
 
+/* The oldest are kept, so that nobody can push them out. */
+#define FORMER_ROUTES	4
+/* A file that lies deeper counts as within every watch. That bounds the time under a lock. */
+#define MAX_DEPTH	256
+
 struct place {
 	dev_t device;
+	/* Tells a file from an earlier one that had its numbers. */
+	u32 generation;
 	unsigned long inode;
 };
 
@@ -38,6 +46,10 @@ struct route {
 	const char *rest;
 	/* Of the path's last part. Most names differ from it in that. */
 	unsigned int last_length;
+	/* The path leads through a symbolic link, and so through parts that are not known. */
+	bool indirect;
+	/* The lookup failed for a reason that will pass. */
+	bool doubtful;
 	/* If the file exists, it follows the steps, and then the roots of the mounts below it. */
 	unsigned int count;
 	struct place places[];
@@ -46,6 +58,8 @@ struct route {
 static struct watch {
 	const char *path;
 	struct route __rcu *route;
+	/* These are never freed. */
+	struct route *former[FORMER_ROUTES];
 } watches[VEIL_LOG_MAX_WATCHES];
 
 unsigned int veil_audit_watches __ro_after_init;
@@ -53,6 +67,8 @@ unsigned int veil_audit_watches __ro_after_init;
 static DEFINE_SPINLOCK(route_lock);
 /* The count of changes to process 1's mounts that the routes reflect. */
 static u64 known_mounts;
+/* A lookup failed, and the next call that is followed repeats it. */
+static bool lookup_failed;
 
 /* Returns the watch's number. */
 int __init veil_audit_add_watch(const char *text, size_t length)
@@ -78,12 +94,14 @@ static struct place place_of(const struct dentry *dentry)
 {
 	const struct inode *inode = d_inode_rcu(dentry);
 
-	return inode ? (struct place){ inode->i_sb->s_dev, inode->i_ino } : (struct place){};
+	if (!inode)
+		return (struct place){};
+	return (struct place){ inode->i_sb->s_dev, inode->i_generation, inode->i_ino };
 }
 
 static bool same_place(struct place a, struct place b)
 {
-	return a.inode == b.inode && a.device == b.device;
+	return a.inode == b.inode && a.device == b.device && a.generation == b.generation;
 }
 
 /* The next in a walk of the tree of mounts under @top, or NULL. */
@@ -138,9 +156,15 @@ static unsigned int walk(const struct path *root, const char *path, char *prefix
 
 		end = strchrnul(part, '/');
 		strscpy(prefix, path, end - path + 1);
+		error = vfs_path_lookup(root->dentry, root->mnt, prefix, 0, &here);
 		/* As with Linux's watches, a link at the end is itself the file. */
-		error = vfs_path_lookup(root->dentry, root->mnt, prefix,
-					*end ? LOOKUP_FOLLOW : 0, &here);
+		if (!error && *end && d_is_symlink(here.dentry)) {
+			route->indirect = true;
+			path_put(&here);
+			error = vfs_path_lookup(root->dentry, root->mnt, prefix, LOOKUP_FOLLOW,
+						&here);
+		}
+		route->doubtful = error == -ENOMEM || error == -EINTR || error == -ERESTARTSYS;
 		if (error)
 			return count;
 	}
@@ -169,15 +193,46 @@ static struct route *find_route(const struct path *root, const char *path, char 
 	}
 }
 
+/* Whether both routes reach the directory that would hold the file, and it is the same one. */
+static bool same_directory(const struct route *a, const struct route *b)
+{
+	return a->steps == b->steps &&
+	       same_place(a->places[a->steps - 1], b->places[b->steps - 1]);
+}
+
+/* Returns whether the watch now keeps @old, because the path has left its directory. */
+static bool remember(struct watch *watch, struct route *old, const struct route *new)
+{
+	if (!old->steps || strchr(old->rest, '/') || same_directory(old, new))
+		return false;
+
+	for (int i = 0; i < FORMER_ROUTES; i++) {
+		if (!watch->former[i]) {
+			/* Pairs with the load in covers(). */
+			smp_store_release(&watch->former[i], old);
+			return true;
+		}
+		if (same_directory(watch->former[i], old))
+			break;
+	}
+	return false;
+}
+
 static void set_route(struct watch *watch, struct route *route)
 {
+	if (route->doubtful)
+		WRITE_ONCE(lookup_failed, true);
+
 	scoped_guard(spinlock, &route_lock) {
 		struct route *old = rcu_dereference_protected(watch->route,
 							      lockdep_is_held(&route_lock));
 
-		if (!old || old->ticket < route->ticket) {
+		if (!old || (old->ticket < route->ticket && !route->doubtful)) {
+			/* Remembered first, so that the file is never without a watch. */
+			bool kept = old && remember(watch, old, route);
+
 			rcu_assign_pointer(watch->route, route);
-			route = old;
+			route = kept ? NULL : old;
 		}
 	}
 	if (route)
@@ -203,20 +258,45 @@ static bool look_at_init(u64 *mounts, struct path *root)
 	return alive;
 }
 
-bool veil_audit_mounts_changed(void)
+/* Has every watch looked up again when the call is over. */
+void veil_audit_doubt_watches(struct audit_context *ctx)
+{
+	bitmap_fill(ctx->veil.stale, veil_audit_watches);
+	ctx->veil.call.moved = true;
+}
+
+static bool may_have_moved_paths(struct audit_context *ctx)
 {
 	u64 mounts;
 
-	return look_at_init(&mounts, NULL) && mounts != READ_ONCE(known_mounts);
+	switch (veil_audit_native_call(ctx)) {
+	case __NR_mount:
+	case __NR_umount2:
+	case __NR_move_mount:
+	case __NR_pivot_root:
+		return look_at_init(&mounts, NULL) && mounts != READ_ONCE(known_mounts);
+	case __NR_chroot:
+	case __NR_setns:
+		return is_global_init(current);
+	default:
+		return false;
+	}
+}
+
+void veil_audit_note_result(struct audit_context *ctx)
+{
+	if (may_have_moved_paths(ctx) || (READ_ONCE(lookup_failed) && xchg(&lookup_failed, false)))
+		veil_audit_doubt_watches(ctx);
 }
 
 /* It takes no lock around the lookups, so a slow file system holds up only this task. */
-void veil_audit_resolve_watches(void)
+void veil_audit_resolve_watches(struct audit_context *ctx)
 {
 	static atomic64_t tickets;
 	u64 mounts, ticket = atomic64_inc_return(&tickets);
 	const struct cred *own;
 	struct path root;
+	unsigned int i;
 	char *prefix;
 
 	if (!look_at_init(&mounts, &root))
@@ -224,7 +304,7 @@ void veil_audit_resolve_watches(void)
 
 	prefix = kmalloc(PATH_MAX + 1, GFP_KERNEL | __GFP_NOFAIL);
 	own = override_creds(&init_cred);
-	for (unsigned int i = 0; i < veil_audit_watches; i++) {
+	for_each_set_bit(i, ctx->veil.stale, veil_audit_watches) {
 		struct route *route = find_route(&root, watches[i].path, prefix);
 
 		route->ticket = ticket;
@@ -234,7 +314,9 @@ void veil_audit_resolve_watches(void)
 	revert_creds(own);
 	kfree(prefix);
 	path_put(&root);
-	WRITE_ONCE(known_mounts, mounts);
+	if (bitmap_full(ctx->veil.stale, veil_audit_watches))
+		WRITE_ONCE(known_mounts, mounts);
+	bitmap_zero(ctx->veil.stale, VEIL_LOG_MAX_WATCHES);
 }
 
 /* A rename can change a name meanwhile, but leaves it terminated. */
@@ -284,7 +366,8 @@ static bool is_on_route(const char *path, const struct route *route, const struc
 		const char *part = path + 1;
 
 		path = strchrnul(part, '/');
-		if (same_place(parent, route->places[i]) && is_named(dentry, part, path - part))
+		if (same_place(place_of(dentry), route->places[i]) ||
+		    (same_place(parent, route->places[i]) && is_named(dentry, part, path - part)))
 			return true;
 	}
 	return false;
@@ -297,30 +380,53 @@ static bool is_rename(const struct audit_context *ctx)
 	return number == __NR_rename || number == __NR_renameat || number == __NR_renameat2;
 }
 
-static void note_watch(struct audit_context *ctx, unsigned int watch, const struct dentry *dentry,
+/* Whether @dentry is the file that the watch's path leads to, or once led to. */
+static bool covers(const struct watch *watch, const struct dentry *dentry, struct place place)
+{
+	if (is_target(rcu_dereference(watch->route), dentry, place))
+		return true;
+
+	for (int i = 0; i < FORMER_ROUTES; i++) {
+		/* Pairs with the store in remember(). */
+		const struct route *former = smp_load_acquire(&watch->former[i]);
+
+		if (!former || is_target(former, dentry, place))
+			return former;
+	}
+	return false;
+}
+
+static void note_watch(struct audit_context *ctx, unsigned int number, const struct dentry *dentry,
 		       bool changes)
 {
-	const struct route *route = rcu_dereference(watches[watch].route);
-	bool at = is_target(route, dentry, place_of(dentry));
+	const struct watch *watch = &watches[number];
+	const struct route *route = rcu_dereference(watch->route);
+	bool at = covers(watch, dentry, place_of(dentry));
 
-	if (changes && (at || is_on_route(watches[watch].path, route, dentry))) {
-		ctx->veil.call.moved = true;
+	if (changes) {
+		bool on_route = at || is_on_route(watch->path, route, dentry);
+
+		if (on_route || (route->indirect && (d_is_dir(dentry) || d_is_symlink(dentry)))) {
+			__set_bit(number, ctx->veil.stale);
+			ctx->veil.call.moved = true;
+		}
 		/* To move a directory is to move the watched file in it. */
-		at |= is_rename(ctx);
+		at |= on_route && is_rename(ctx);
 	}
 	if (at)
-		__set_bit(watch, ctx->veil.at);
+		__set_bit(number, ctx->veil.at);
 
-	while (!at) {
+	for (int depth = 0; !at; depth++) {
 		struct place place = place_of(dentry);
 
-		at = is_target(route, dentry, place) || is_mounted_below(route, place);
+		at = covers(watch, dentry, place) || is_mounted_below(route, place) ||
+		     depth == MAX_DEPTH;
 		if (IS_ROOT(dentry))
 			break;
 		dentry = READ_ONCE(dentry->d_parent);
 	}
 	if (at)
-		__set_bit(watch, ctx->veil.within);
+		__set_bit(number, ctx->veil.within);
 }
 
 /* Notes in @ctx which watches cover a file that the call has reached. */
@@ -343,14 +449,13 @@ void veil_audit_note_file(struct audit_context *ctx, const struct dentry *dentry
 /* Whether the current task's program is the watch's file. The caller holds the RCU read lock. */
 bool veil_audit_runs(unsigned int watch)
 {
-	const struct route *route = rcu_dereference(watches[watch].route);
 	struct file *program = in_task() && current->mm ? get_mm_exe_file(current->mm) : NULL;
 	bool runs;
 
 	if (!program)
 		return false;
 
-	runs = is_target(route, program->f_path.dentry, place_of(program->f_path.dentry));
+	runs = covers(&watches[watch], program->f_path.dentry, place_of(program->f_path.dentry));
 	fput(program);
 	return runs;
 }

@@ -101,8 +101,9 @@ fn drops_and_counts(mode: &str, size: usize, events: usize) {
     assert_eq!(status["full"], true);
     assert!(number("used") + 1000 > number("capacity"), "{status}");
 
-    let lost = format!("lost {}\n", status["lost"]["records"]);
-    assert!(vm.sh("auditctl -s").success().contains(&lost));
+    // Linux adds what it could not hold for an auditd.
+    let lost = vm.sh("auditctl -s | sed -n 's/^lost //p'").success();
+    assert!(lost.trim().parse().ok() >= status["lost"]["records"].as_u64());
 
     let fetch = start_fetching(&vm, &["fetch", "--archive", "archive", "--trim"]);
     fetch.wait().ends_with(0, "has lost");

@@ -6,7 +6,7 @@ use std::process::Command;
 use veil_tests::{Outcome, Project, Running, Vm, checkout, wait_until};
 
 use crate::disk::DISK;
-use crate::fixture;
+use crate::{ENDED_FIRST, fixture};
 
 const ROOT: &str = "guest.command_line=root=/dev/vda rw";
 /// Gives auditd the same rules, and makes a user who can log in over ssh.
@@ -66,7 +66,7 @@ pub fn an_intruder_hides_nothing_behind_a_flood() {
     });
     wait_for_alarm(&["silence"]);
     vm.start("for it in $(seq 50); do /bin/true deed-$it; done; reboot -f");
-    vm.wait();
+    vm.wait().ends_with(ENDED_FIRST, "rebooted");
     wait_for_alarm(&["unclean-end", "forced-reboot"]);
     wait_for_alarm(&["rules", "auditctl"]);
 
@@ -114,7 +114,7 @@ pub fn a_login_and_a_tar_count_as_in_auditds_log() {
     let before = used();
     let script = format!(
         "set -e; auditctl -m first-mark
-        {SSH} 'tar -cf /tmp/doc.tar /usr/share/doc && chmod 600 /tmp/doc.tar && ! cat /etc/shadow'
+        {SSH} -tt 'tar -cf /tmp/doc.tar /usr/share/doc && chmod 600 /tmp/doc.tar && ! cat /etc/shadow'
         while grep -qsx 1000 /proc/[0-9]*/loginuid; do sleep 0.2; done
         auditctl -m last-mark
         until grep -q last-mark /var/log/audit/audit.log; do sleep 0.2; done

@@ -102,6 +102,7 @@ impl Ports {
             awaits_others,
             was_fetched: false,
             deadline: None,
+            last_deadline: None,
             is_explained: false,
             hurried: None,
             watching,
@@ -120,6 +121,8 @@ pub struct Hold {
     /// Our watcher has the whole log, so others get only a moment.
     pub was_fetched: bool,
     pub deadline: Option<Instant>,
+    /// The same for a fetch that is under way.
+    pub last_deadline: Option<Instant>,
     /// The user has been told why the VM is still there.
     pub is_explained: bool,
     hurried: Option<Instant>,
@@ -128,10 +131,6 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn is_archiving(&self) -> bool {
-        self.awaits_watcher && self.board.as_ref().is_some_and(|it| it.feeds_own_watcher())
-    }
-
     /// Asks our watcher to fetch while Linux still runs, and says whether to wait for that. A guest
     /// can make records for ever, so that ends `limit` after the first time.
     pub fn hurry_watcher(&mut self, limit: Duration) -> bool {

@@ -14,6 +14,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use veil_abi::channel::{EndNote, Header, KIND_REPLY, MAX_FRAME};
+use veil_abi::log::LOG_MAX_TEXT;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::doorkeeper::Doorkeeper;
@@ -21,12 +22,16 @@ use crate::supervisor::Event;
 
 /// How long VMPL1 may be silent before the next client gets its turn.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A VMPL1 that has not taken the line by then is hung, and so is a watcher that has read nothing.
+/// A VMPL1 that has not taken the line by then is hung.
 const SHORT_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a fetch may pause and still count as under way.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// How long a client gets for its next request, when the owner has acknowledged the end.
 const LINGER: Duration = Duration::from_secs(2);
 /// A sealed reply of this size holds records. Asking for the status, for ever, holds no VM.
 const BULK: usize = 1024;
+/// A reply that the longest record would not fit in, so that more may follow.
+const FULL: usize = MAX_FRAME - LOG_MAX_TEXT - BULK;
 /// Enough to fill the UART's queue, which VMPL1 may clear when it takes the port.
 const LEAD_IN: [u8; 17] = [0; 17];
 
@@ -52,10 +57,10 @@ struct State {
     pending: usize,
     answered: u64,
     acknowledged: bool,
-    /// When a client other than our own watcher was last seen to be at work.
-    last_busy: Option<Instant>,
-    /// When our own watcher last got records from the line.
-    last_archived: Option<Instant>,
+    /// Until when clients other than our own watcher may be at work.
+    busy_until: Option<Instant>,
+    /// When anyone last got records from the line.
+    last_fetch: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,10 +104,10 @@ impl Switchboard {
         });
     }
 
-    pub fn feeds_own_watcher(&self) -> bool {
+    pub fn is_sending_records(&self) -> bool {
         self.state()
-            .last_archived
-            .is_some_and(|it| it.elapsed() < SHORT_PATIENCE)
+            .last_fetch
+            .is_some_and(|it| it.elapsed() < LONGEST_PAUSE)
     }
 
     fn await_acknowledgement(&self) -> io::Result<()> {
@@ -116,11 +121,11 @@ impl Switchboard {
         self.state().acknowledged = true;
         loop {
             let state = (self.changed).wait_while(self.state(), |it| it.pending > 0);
-            let idle = state.unwrap().last_busy.map_or(LINGER, |it| it.elapsed());
-            if idle >= LINGER {
+            let left = |until: Instant| until.checked_duration_since(Instant::now());
+            let Some(time) = state.unwrap().busy_until.and_then(left) else {
                 return Ok(());
-            }
-            thread::sleep(LINGER - idle);
+            };
+            thread::sleep(time);
         }
     }
 
@@ -131,7 +136,7 @@ impl Switchboard {
             let send = |answer: &[u8]| write_counted(&mut &client, answer);
             loop {
                 let request = read_counted(&mut &client)?;
-                board.note_work(clients, &request);
+                board.note_work(clients, &[]);
                 let relayed = relay.as_deref().map(|mut relay| {
                     write_counted(&mut relay, &request)?;
                     read_counted(&mut relay)
@@ -195,17 +200,18 @@ impl Switchboard {
         Ok((!state.linux_stopped).then_some(relay))
     }
 
-    /// Until the end is acknowledged any frame shows a client at work, and then only records do.
-    fn note_work(&self, clients: Clients, frame: &[u8]) {
-        let is_reply = Header::ref_from_prefix(frame).is_ok_and(|it| it.0.kind == KIND_REPLY);
-        let mut state = self.state();
-        let has_records = is_reply && frame.len() >= BULK;
-        match clients {
-            Clients::Anyone if has_records || !state.acknowledged => {
-                state.last_busy = Some(Instant::now())
-            }
-            Clients::OwnWatcher if has_records => state.last_archived = Some(Instant::now()),
-            _ => {}
+    /// Until the end is acknowledged any answer shows a client at work, and then only records do.
+    fn note_work(&self, clients: Clients, answer: &[u8]) {
+        let is_reply = Header::ref_from_prefix(answer).is_ok_and(|it| it.0.kind == KIND_REPLY);
+        let has_records = is_reply && answer.len() >= BULK;
+        let (mut state, now) = (self.state(), Instant::now());
+        if has_records {
+            state.last_fetch = Some(now);
+        }
+        if clients == Clients::Anyone && (has_records || !state.acknowledged) {
+            let has_more = has_records && answer.len() >= FULL;
+            let until = now + if has_more { LONGEST_PAUSE } else { LINGER };
+            state.busy_until = state.busy_until.max(Some(until));
         }
     }
 

@@ -87,6 +87,23 @@ fn the_vm_goes_after_the_acknowledgement_and_a_readers_last_records() {
 }
 
 #[test]
+fn only_records_count_as_a_fetch_and_a_full_reply_promises_more() {
+    let (board, _events) = switchboard();
+    board.linux_stopped(LOG_END_VIOLATION);
+    let mut reader = client_of(&board, Clients::Anyone);
+    reader(&[KIND_REPLY; 200]);
+    reader(&[0; FULL]);
+    assert!(!board.is_sending_records());
+
+    reader(&[KIND_REPLY; BULK]);
+    assert!(board.state().last_fetch.is_some());
+    let before = Instant::now();
+    assert!(board.state().busy_until <= Some(before + LINGER));
+    reader(&[KIND_REPLY; FULL]);
+    assert!(board.state().busy_until >= Some(before + LONGEST_PAUSE));
+}
+
+#[test]
 fn without_a_doorkeeper_only_a_whole_frame_asks_for_rescue() {
     let (board, events) = switchboard();
     let (listener, mut probe) = listener_and_client();

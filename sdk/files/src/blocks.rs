@@ -3,6 +3,7 @@
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec::Vec;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -123,6 +124,34 @@ impl<'a> DataFile<'a> {
             ..Content::default()
         };
         Ok(())
+    }
+
+    /// Writes a file that has no patches into the data file of `node`, durably, under `key`.
+    pub fn copy(&mut self, content: &Content, key: &Key, node: NodeId) -> Result<Content, Error> {
+        let mut tables = BTreeMap::new();
+        for &group in content.tables.keys() {
+            let mut table = *self.table(content, group)?;
+            let mut blocks = Vec::new();
+            for (slot, pointer) in (1..).zip(&mut table).filter(|(_, it)| it.side != 0) {
+                let mut block = [0; BLOCK_SIZE];
+                self.load(Place(group, slot), pointer, &mut block)?;
+                blocks.push((Place(group, slot), pointer, block));
+            }
+            let mut copy = DataFile::new(key, node, self.cache, self.storage);
+            for (place, pointer, mut block) in blocks {
+                *pointer = copy.save(place, 0, &mut block)?;
+            }
+            tables.insert(group, copy.save(Place(group, 0), 0, table.as_mut_bytes())?);
+        }
+        if !tables.is_empty() {
+            self.storage.sync(Part::Data(node))?;
+        }
+        Ok(Content {
+            size: content.size,
+            stored_size: content.size,
+            tables,
+            ..Content::default()
+        })
     }
 
     fn table(&mut self, content: &Content, group: u64) -> Result<&Table, Error> {

@@ -3,11 +3,25 @@
 
 use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
 use hkdf::Hkdf;
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
+use veil_abi::enc::identity::KeyRequest;
+use veil_abi::enc::inside::Name;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 use zeroize::Zeroizing;
 
 use crate::{Key, NodeId, Storage};
+
+/// The request to VMPL1 for the key of the directory `name`. Stored data depends on each byte.
+pub fn key_request(root: u8, binding: u8, name: &Name) -> KeyRequest {
+    let salt = Sha256::new_with_prefix("veil/v1/files/key").chain_update(name);
+    KeyRequest {
+        root,
+        binding,
+        reserved: 0,
+        version: 0,
+        salt: salt.finalize().into(),
+    }
+}
 
 /// Only one ciphertext opens with it, so holding a seal pins the contents.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]

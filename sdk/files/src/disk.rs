@@ -1,6 +1,7 @@
 //! Keeps a tree in step with the storage and the trusted state. Whatever here reads the index or
 //! the journal, or writes, needs the storage's lock.
 
+use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
@@ -250,6 +251,38 @@ impl Disk {
         for (id, length) in cut {
             storage.resize(Part::Data(id), length)?;
         }
+        Ok(())
+    }
+
+    /// Copies each file to a new node under `key`, and then replaces the index. That one rename
+    /// decides which key opens the directory. The old nodes are left as orphans.
+    pub fn rekey(
+        &mut self,
+        tree: &mut Tree,
+        key: &Key,
+        storage: &mut dyn Storage,
+    ) -> Result<(), Error> {
+        self.checkpoint(tree, storage)?;
+        let state = self.seen.take();
+        let files = tree
+            .nodes
+            .iter()
+            .filter(|(_, it)| !it.content.tables.is_empty());
+        let mut copies = BTreeMap::new();
+        for (new, (&old, node)) in (tree.next_node..).zip(files) {
+            match self.data_file(old, storage).copy(&node.content, key, new) {
+                Ok(content) => copies.insert(old, (new, content)),
+                Err(error) => {
+                    (tree.next_node..=new).try_for_each(|it| storage.remove(Part::Data(it)))?;
+                    return Err(error);
+                }
+            };
+        }
+        tree.renumber(copies);
+        let salt = index::store(key, &self.history, tree, storage)?;
+        *self.key = *key;
+        self.begin_journal(salt);
+        self.seen = state;
         Ok(())
     }
 }

@@ -18,6 +18,7 @@ mod cipher;
 mod content;
 mod disk;
 mod index;
+pub mod sealed;
 mod state;
 mod storage;
 mod tree;
@@ -26,6 +27,7 @@ mod volume;
 use core::fmt;
 
 pub use change::Change;
+pub use cipher::key_request;
 pub use state::{State, StateBytes};
 pub use storage::{Errno, Part, Storage};
 pub use tree::{Entry, NodeId, Status};

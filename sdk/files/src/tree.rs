@@ -285,6 +285,18 @@ impl Tree {
         self.nodes.get_mut(&node).expect("the plan found it")
     }
 
+    /// Gives some files a new node with this content, and leaves their old nodes with no name.
+    pub fn renumber(&mut self, files: BTreeMap<NodeId, (NodeId, Content)>) {
+        for child in self.nodes.values_mut().flat_map(|it| it.names.values_mut()) {
+            *child = files.get(child).map_or(*child, |(new, _)| *new);
+        }
+        for (old, (new, content)) in files {
+            let node = core::mem::take(self.node(old));
+            self.nodes.insert(new, Node { content, ..node });
+            self.next_node = self.next_node.max(new + 1);
+        }
+    }
+
     /// The nodes that have no name.
     pub fn orphans(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         let nodes = self.nodes.iter().map(|(&id, node)| (id, node));

@@ -121,10 +121,20 @@ impl Volume {
     /// Empties the journal, and frees the room of removed files.
     pub fn checkpoint(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
         self.locked(storage, |Self { tree, disk }, storage| {
-            match disk.has_records() {
+            match disk.has_records() || tree.orphans().next().is_some() {
                 true => disk.checkpoint(tree, storage),
                 false => Ok(()),
             }
+        })
+    }
+
+    /// Encrypts the directory anew under `key`, while no other process uses it. It keeps its
+    /// history, so it descends from the same states. After a crash one of the two keys opens all
+    /// of it; if that is the new one, a checkpoint removes what the old one left.
+    pub fn rekey(&mut self, storage: &mut dyn Storage, key: &Key) -> Result<(), Error> {
+        self.locked(storage, |Self { tree, disk }, storage| {
+            disk.rekey(tree, key, storage)?;
+            disk.checkpoint(tree, storage)
         })
     }
 

@@ -4,13 +4,14 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use ::veil_calls::Call;
-use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
 use linux_raw_sys::errno;
 use sha2::{Digest, Sha256};
 use veil_abi::enc::identity::*;
 use veil_abi::enc::inside::*;
 use veil_abi::enc::sdk::*;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use veil_files::Key;
+use veil_files::sealed::{self, MAX_DATA};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::errno::{EINVAL, ENOSYS, Errno, Result, require};
 use crate::gate::{self, Page};
@@ -19,21 +20,6 @@ use crate::{random, user};
 const EBADMSG: Errno = Errno(errno::EBADMSG);
 const EMSGSIZE: Errno = Errno(errno::EMSGSIZE);
 const ERANGE: Errno = Errno(errno::ERANGE);
-
-const SEALED_MAGIC: [u8; 8] = *b"VEILSLD1";
-const TAG_SIZE: usize = 16;
-/// The data is copied first, so that no other thread can change it between check and use.
-const MAX_DATA: u64 = 1 << 30;
-
-/// The ciphertext and a tag follow. The random salt gives each its own key, so the nonce is zero.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct SealedHeader {
-    magic: [u8; 8],
-    key: KeyRequest,
-}
-
-const _: () = assert!(size_of::<SealedHeader>() + TAG_SIZE == SEAL_OVERHEAD);
 
 pub fn answer(call: &Call) -> Result {
     let [a, b, c, d, e, _] = call.args;
@@ -55,6 +41,7 @@ pub fn answer(call: &Call) -> Result {
     }
 }
 
+/// The data is copied first, so that no other thread can change it between check and use.
 fn take(address: u64, size: u64) -> Result<Vec<u8>> {
     require(size <= MAX_DATA + SEAL_OVERHEAD as u64, EMSGSIZE)?;
     let mut bytes = vec![0; size as usize];
@@ -89,8 +76,9 @@ fn ask_for_all(op: u64, request: &[u8]) -> Result<Vec<u8>> {
     }
 }
 
-fn cipher(key: &KeyRequest) -> Result<Aes256Gcm> {
-    Ok(Aes256Gcm::new_from_slice(&ask(OP_KEY, key.as_bytes(), 0)?).expect("a key has 32 bytes"))
+fn key(request: &KeyRequest) -> Result<Key> {
+    let key = ask(OP_KEY, request.as_bytes(), 0)?;
+    Ok(key.try_into().expect("a key has 32 bytes"))
 }
 
 fn seal(flags: u64, mut data: Vec<u8>) -> Result<Vec<u8>> {
@@ -108,37 +96,20 @@ fn seal(flags: u64, mut data: Vec<u8>) -> Result<Vec<u8>> {
     } else {
         ROOT_OWNER
     };
-    let mut key = KeyRequest {
+    let mut request = KeyRequest {
         root,
         binding,
         reserved: 0,
         version,
         salt: [0; _],
     };
-    random::fill(&mut key.salt);
-    let header = SealedHeader {
-        magic: SEALED_MAGIC,
-        key,
-    };
-    let tag = cipher(&key)?.encrypt_inout_detached(
-        &[0; 12].into(),
-        header.as_bytes(),
-        (&mut data[..]).into(),
-    );
-    Ok([header.as_bytes(), &data, &tag.map_err(|_| EMSGSIZE)?].concat())
+    random::fill(&mut request.salt);
+    Ok(sealed::seal(request, &key(&request)?, &mut data))
 }
 
-fn unseal(sealed: &mut [u8]) -> Result<&[u8]> {
-    let (head, rest) = sealed
-        .split_at_mut_checked(size_of::<SealedHeader>())
-        .ok_or(EBADMSG)?;
-    let (data, tag) = rest.split_last_chunk_mut::<TAG_SIZE>().ok_or(EBADMSG)?;
-    let header = SealedHeader::read_from_bytes(head).map_err(|_| EBADMSG)?;
-    require(header.magic == SEALED_MAGIC, EBADMSG)?;
+fn unseal(bytes: &mut [u8]) -> Result<&[u8]> {
+    let request = sealed::request(bytes).ok_or(EBADMSG)?;
     // The service refuses the key of a later version, as it does a malformed request.
-    let cipher =
-        cipher(&header.key).map_err(|error| if error == EINVAL { EBADMSG } else { error })?;
-    let opened =
-        cipher.decrypt_inout_detached(&[0; 12].into(), head, (&mut *data).into(), &(*tag).into());
-    opened.map(|()| &*data).map_err(|_| EBADMSG)
+    let key = key(&request).map_err(|error| if error == EINVAL { EBADMSG } else { error })?;
+    Ok(sealed::open(&key, bytes).ok_or(EBADMSG)?)
 }

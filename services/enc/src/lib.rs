@@ -34,6 +34,7 @@ use zerocopy::FromBytes;
 use zeroize::Zeroizing;
 
 use crate::eviction::Pager;
+pub use crate::keys::derive_key;
 use crate::roster::Roster;
 use crate::store::Store;
 

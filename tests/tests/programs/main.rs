@@ -4,6 +4,7 @@ mod debian;
 mod examples;
 mod lies;
 mod loading;
+mod moving;
 mod owner;
 mod pinning;
 mod protected;

@@ -1,5 +1,6 @@
 mod crashes;
 mod mock;
+mod rekeying;
 mod tampering;
 
 use linux_raw_sys::errno::{

@@ -5,10 +5,9 @@ use alloc::collections::btree_map::Entry as Slot;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::*;
-use sha2::{Digest, Sha256};
-use veil_abi::enc::identity::{BIND_MEASUREMENT, BIND_SIGNER, KeyRequest, ROOT_CHIP, ROOT_OWNER};
+use veil_abi::enc::identity::{BIND_MEASUREMENT, BIND_SIGNER, ROOT_CHIP, ROOT_OWNER};
 use veil_abi::enc::inside::{OP_KEY, OP_SECRET};
-use veil_files::{Change, Entry, Error, Key, NodeId, Status, Volume};
+use veil_files::{Change, Entry, Error, Key, NodeId, Status, Volume, key_request};
 use veil_manifest::{KeySource, Protected};
 use zerocopy::IntoBytes;
 
@@ -71,17 +70,7 @@ impl Directory<'_> {
 
     fn key(&self) -> Result<Key> {
         let name = self.described().padded_name();
-        let sealed = |root, binding| {
-            let salt = Sha256::new_with_prefix("veil/v1/files/key").chain_update(name);
-            let request = KeyRequest {
-                root,
-                binding,
-                reserved: 0,
-                version: 0,
-                salt: salt.finalize().into(),
-            };
-            ask(OP_KEY, request.as_bytes())
-        };
+        let sealed = |root, binding| ask(OP_KEY, key_request(root, binding, &name).as_bytes());
         let (answer, lack) = match self.described().key {
             KeySource::Sealed => (sealed(ROOT_CHIP, BIND_MEASUREMENT), "VMPL1 gave no key"),
             KeySource::Portable => (

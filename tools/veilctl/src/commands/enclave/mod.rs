@@ -11,7 +11,10 @@ mod verify;
 use anyhow::Result;
 
 pub use self::list::{Listed, fetch};
-pub use self::subject::{Expected, Prediction};
+pub use self::sign::signer_of;
+pub use self::subject::{
+    Expected, Prediction, parse_measurement, read_signature, signed_measurement,
+};
 use crate::project::ProjectOptions;
 
 #[derive(clap::Subcommand)]

@@ -47,16 +47,15 @@ impl Prediction {
     }
 
     fn signed(self, signature: Option<&Signature>) -> Result<Self> {
-        let Some(Signature { signed, key, .. }) = signature else {
+        let Some(signature) = signature else {
             return Ok(self);
         };
         ensure!(
-            signed.measurement == self.measurement,
+            signature.signed.measurement == self.measurement,
             "the signature is of other contents: sign it again"
         );
-        let measurement = Sha256::digest([signed.as_bytes(), key].concat()).into();
         Ok(Self {
-            measurement,
+            measurement: signed_measurement(signature),
             ..self
         })
     }
@@ -73,16 +72,28 @@ impl Prediction {
     /// Of `veil run`.
     pub fn of_manifest(manifest: Option<&Path>, profile: Option<Profile>) -> Result<Self> {
         let unsigned = Self::of_unsigned_manifest(manifest, profile)?;
-        let Some(path) = manifest.map(signature_path).filter(|it| it.exists()) else {
+        let Some(manifest) = manifest else {
             return Ok(unsigned);
         };
-        let signature = Signature::read_from_bytes(&Limit::KEY.read(&path)?)
-            .ok()
-            .context("it is not a signature");
-        signature
-            .and_then(|it| unsigned.signed(Some(&it)))
-            .with_context(|| path.display().to_string())
+        let signed = unsigned.signed(read_signature(manifest)?.as_ref());
+        signed.with_context(|| signature_path(manifest).display().to_string())
     }
+}
+
+/// The signature that lies beside a manifest, if there is one.
+pub fn read_signature(manifest: &Path) -> Result<Option<Signature>> {
+    let path = signature_path(manifest);
+    if !path.exists() {
+        return Ok(None);
+    }
+    let signature = Signature::read_from_bytes(&Limit::KEY.read(&path)?).ok();
+    let signature = signature.with_context(|| format!("{}: it is not a signature", path.display()));
+    signature.map(Some)
+}
+
+/// The measurement of the enclave that has this signature.
+pub fn signed_measurement(signature: &Signature) -> Measurement {
+    Sha256::digest([signature.signed.as_bytes(), &signature.key].concat()).into()
 }
 
 pub fn parse_program<'a>(path: &Path, bytes: &'a [u8]) -> Result<Program<'a>> {
@@ -111,7 +122,7 @@ pub struct Expected {
     measurement: Option<Measurement>,
 }
 
-fn parse_measurement(text: &str) -> Result<Measurement, &'static str> {
+pub fn parse_measurement(text: &str) -> Result<Measurement, &'static str> {
     hex::FromHex::from_hex(text.trim()).map_err(|_| "expected 64 hex digits")
 }
 

@@ -49,30 +49,25 @@ impl FolderOptions {
         work(&mut volume, &mut folder)?;
         let stored = volume.checkpoint(&mut folder);
         stored.map_err(|error| explain(&self.folder, error))?;
-        match (&self.state, State::from_bytes(&folder.state)) {
-            (Some(file), Some(state)) => state::write(file, state),
-            _ => Ok(()),
-        }
+        folder.save_state(self.state.as_deref())
     }
 
     fn open_with(&self, state: Option<&Path>) -> Result<(Volume, Folder)> {
-        let key = Zeroizing::new(files::read(&self.key)?);
-        let key: &Key = key.as_slice().try_into().map_err(|_| {
-            let name = self.key.display();
-            anyhow!("{name} is not a key from `veilctl files new-key`, which has 32 bytes")
-        })?;
-        let state = state.map(state::read).transpose()?;
-        let mut folder = Folder {
-            path: self.folder.clone(),
-            directory: File::open(&self.folder)
-                .with_context(|| format!("cannot open {}", self.folder.display()))?,
-            state: state.map_or([0; _], State::to_bytes),
-        };
-        let mut volume = Volume::stored(key, false);
+        let mut volume = Volume::stored(&*read_key(&self.key)?, false);
+        let mut folder = Folder::new(&self.folder, state.map(state::read).transpose()?)?;
         let root = volume.find(&mut folder, b"");
         root.map_err(|error| explain(&self.folder, error))?;
         Ok((volume, folder))
     }
+}
+
+pub fn read_key(file: &Path) -> Result<Zeroizing<Key>> {
+    let bytes = Zeroizing::new(files::read_small(file)?);
+    let key = bytes.as_slice().try_into().map_err(|_| {
+        let name = file.display();
+        anyhow!("{name} is not a key from `veilctl files new-key`, which has 32 bytes")
+    })?;
+    Ok(Zeroizing::new(key))
 }
 
 pub fn explain(name: &Path, error: Error) -> anyhow::Error {
@@ -89,6 +84,23 @@ fn errno(error: io::Error) -> Errno {
 }
 
 impl Folder {
+    /// The directory in it must descend from `state`.
+    pub fn new(path: &Path, state: Option<State>) -> Result<Self> {
+        Ok(Self {
+            path: path.into(),
+            directory: File::open(path)
+                .with_context(|| format!("cannot open {}", path.display()))?,
+            state: state.map_or([0; _], State::to_bytes),
+        })
+    }
+
+    pub fn save_state(&self, file: Option<&Path>) -> Result<()> {
+        match (file, State::from_bytes(&self.state)) {
+            (Some(file), Some(state)) => state::write(file, state),
+            _ => Ok(()),
+        }
+    }
+
     fn place(&self, part: Part) -> PathBuf {
         self.path.join(part.to_string())
     }

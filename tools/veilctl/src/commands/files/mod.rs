@@ -1,6 +1,8 @@
 //! Protected directories, from the owner's side.
 
 mod folder;
+mod holder;
+mod rekey;
 mod state;
 mod transfer;
 
@@ -51,6 +53,8 @@ pub enum Command {
         folder: FolderOptions,
         name: PathBuf,
     },
+    /// Move a protected directory, or sealed data, to another key, as after an upgrade
+    Rekey(rekey::Options),
     /// Fetch a directory's state from a VM, to detect rollback after that VM has ended
     SaveState(state::Options),
     /// Give a VM a directory's state, before its program starts
@@ -78,6 +82,7 @@ pub fn run(project: &ProjectOptions, command: &Command) -> Result<()> {
         } => transfer::get(folder, name, destination.as_deref()),
         Command::List { folder, json } => transfer::list(folder, *json),
         Command::Remove { folder, name } => transfer::remove(folder, name),
+        Command::Rekey(options) => rekey::run(project, options),
         Command::SaveState(options) => state::save(project, options),
         Command::RestoreState(options) => state::restore(project, options),
     }

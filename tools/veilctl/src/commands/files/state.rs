@@ -11,6 +11,7 @@ use veil_manifest::source::Launch;
 use veil_verifier::{Connection, Target};
 use zerocopy::IntoBytes;
 
+use super::holder::choose_directory;
 use crate::commands::enclave::Prediction;
 use crate::commands::say;
 use crate::files;
@@ -44,14 +45,7 @@ pub struct Options {
 impl Options {
     fn addressee(&self) -> Result<Addressee> {
         let launch = Launch::new(Some(&self.manifest), self.profile)?;
-        let mut directories = launch.manifest().protected;
-        directories.retain(|it| self.name.as_ref().is_none_or(|name| name == it.name));
-        let manifest = self.manifest.display();
-        let name = match directories[..] {
-            [one] => one.padded_name(),
-            [] => bail!("{manifest} has no such protected directory"),
-            _ => bail!("{manifest} has several protected directories: choose with --name"),
-        };
+        let name = choose_directory(&self.manifest, &launch, self.name.as_deref())?.padded_name();
         let measurement = Prediction::of_manifest(Some(&self.manifest), self.profile)?.measurement;
         Ok(Addressee { measurement, name })
     }

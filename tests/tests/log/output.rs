@@ -44,17 +44,15 @@ const SESSION: &str = r#"
 #[test]
 fn aureport_gives_auditds_counts() {
     let vm = Turn::take();
-    let script = format!(
-        "rm -f /var/log/audit/audit.log && auditd && auditctl -m first-mark
+    let script = "rm -f /var/log/audit/audit.log && auditd && auditctl -m first-mark
         auditctl -a always,exit -F arch=b64 -S all -F auid=1 -k session -k second
         sh /mnt/share/session 2>/dev/null
         auditctl -D && auditctl -m last-mark
         until grep -q last-mark /var/log/audit/audit.log; do sleep 0.1; done
         kill $(pidof auditd); while pidof auditd; do sleep 0.1; done
-        cp /var/log/audit/audit.log /mnt/share/auditd.log"
-    );
+        cp /var/log/audit/audit.log /mnt/share/auditd.log";
     fs::write(vm.project().share().join("session"), SESSION).unwrap();
-    vm.sh(&script).success();
+    vm.sh(script).success();
 
     let marked = |log: String| -> String {
         let lines = log.split_inclusive('\n');

@@ -9,7 +9,7 @@ use serde_json::Value;
 use veil_tests::{MARKS_OPTION, Parts, Project, Vm, Work};
 
 fn boot(programs: &[&str], options: &[&str]) -> Vm {
-    let project = Project::new();
+    let project = Project::new().with_rules("");
     for name in programs {
         project.share_native(name, [format!("bench/guest/{name}.c")]);
     }

@@ -4,7 +4,9 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde::Deserialize;
-use veil_abi::log::{LOG_END_CRASH, LOG_END_FORCED_POWER_OFF, LOG_END_VIOLATION};
+use veil_abi::log::{
+    LOG_END_CRASH, LOG_END_FORCED_POWER_OFF, LOG_END_POWER_OFF, LOG_END_VIOLATION,
+};
 use veil_abi::stop;
 
 /// The emulator's oracle found an invariant broken.
@@ -110,9 +112,11 @@ impl Ending {
 }
 
 impl Stop {
-    /// The cause that the hypervisor claims in the log. A clean end needs Linux's own word.
-    pub fn end_of_log(&self) -> u32 {
+    /// The cause that the hypervisor claims in the log. Unless we have asked for a power-off, a
+    /// clean end needs Linux's own word.
+    pub fn end_of_log(&self, was_asked: bool) -> u32 {
         match self {
+            Self::PowerOff if was_asked => LOG_END_POWER_OFF,
             Self::PowerOff => LOG_END_FORCED_POWER_OFF,
             Self::Violation { .. } => LOG_END_VIOLATION,
             _ => LOG_END_CRASH,
@@ -248,6 +252,13 @@ mod tests {
         let event = r#"{"event":"power-off","level":3,"vcpu":0}"#;
         assert_eq!(explain(event, false, None).0, 0);
         assert_eq!(explain(event, true, None).0, STATUS_FAILED);
+    }
+
+    #[test]
+    fn only_a_power_off_that_we_asked_for_is_claimed_to_be_clean() {
+        assert_eq!(Stop::PowerOff.end_of_log(true), LOG_END_POWER_OFF);
+        assert_eq!(Stop::PowerOff.end_of_log(false), LOG_END_FORCED_POWER_OFF);
+        assert_eq!(Stop::Reset.end_of_log(true), LOG_END_CRASH);
     }
 
     #[test]

@@ -182,7 +182,7 @@ impl<'a> Supervisor<'a> {
             Event::AgentLost(_) => {}
             Event::OutputEnded(error) => (self.awaits_output, self.output_error) = (false, error),
             Event::Emulator(Report::Stop(stop)) => {
-                self.end_of_log = stop.end_of_log();
+                self.end_of_log = stop.end_of_log(self.phase == Phase::Parking);
                 self.conclude(Ending::Stopped(stop));
             }
             Event::Emulator(Report::LinuxStopped) => self.begin_hold(),

@@ -117,7 +117,9 @@ fn drops_and_counts(mode: &str, size: usize, events: usize) {
 fn blocks_and_loses_nothing(mode: &str) {
     let vm = boot_flooded(mode, "block", if full() { 16 << 20 } else { 1 << 20 }, &[]);
     vm.start(&flood(events(), "/dev/null"));
-    wait_until("the store was full", || status(&vm)["share_used_up"] == true);
+    wait_until("the store was full", || {
+        status(&vm)["share_used_up"] == true
+    });
     let arguments = ["--archive", "archive", "--trim"];
     let follow = start_fetching(
         &vm,

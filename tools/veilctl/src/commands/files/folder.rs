@@ -62,7 +62,7 @@ impl FolderOptions {
 }
 
 pub fn read_key(file: &Path) -> Result<Zeroizing<Key>> {
-    let bytes = Zeroizing::new(files::read_small(file)?);
+    let bytes = Zeroizing::new(files::Limit::KEY.read(file)?);
     let key = bytes.as_slice().try_into().map_err(|_| {
         let name = file.display();
         anyhow!("{name} is not a key from `veilctl files new-key`, which has 32 bytes")

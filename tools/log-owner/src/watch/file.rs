@@ -14,6 +14,8 @@ use super::delivery::Outlet;
 use super::feed::Message;
 use crate::archive;
 
+const LONGER_THAN_ANY_EVENT: usize = 32 << 20;
+
 pub struct LineFile {
     path: PathBuf,
     out: BufWriter<File>,
@@ -91,6 +93,9 @@ fn end_last_line(mut file: &File) -> io::Result<()> {
     let size = file.metadata()?.len();
     let mut tail = Vec::new();
     while (tail.len() as u64) < size && !tail.contains(&b'\n') {
+        if tail.len() > LONGER_THAN_ANY_EVENT {
+            return file.write_all(b"\n");
+        }
         tail.resize(size.min(2 * tail.len() as u64 + 1) as usize, 0);
         let start = size - tail.len() as u64;
         file.read_exact_at(&mut tail, start)?;

@@ -86,7 +86,8 @@ fn assert_auditctl_agrees(vm: &Vm, count: usize) {
     share_program(vm, "load_rules");
     fs::copy(vm.project().file(FILE), vm.project().share().join(FILE)).unwrap();
     let prepare = format!(
-        "cp /mnt/share/{FILE} /tmp && chmod 600 /tmp/{FILE} && mkdir '/tmp/with space'
+        "grep -vx -e -D /mnt/share/{FILE} >/tmp/{FILE} && chmod 600 /tmp/{FILE}
+        mkdir '/tmp/with space'
         mkdir -p $(grep '^-[aw]' /tmp/{FILE} | grep -o '/[^ \\]*') 2>/dev/null
         auditctl -R /tmp/{FILE} >/dev/null; auditctl -l"
     );

@@ -12,7 +12,7 @@ use veil_abi::call::Role;
 use veil_abi::log::{LOG_END_NONE, LogPosition, LogStatus};
 use veil_verifier::Error;
 
-use crate::alarm::{Kind, Sentry};
+use crate::alarm::{Kind, Sentry, say};
 use crate::keeper::Keeper;
 use crate::output::{Alarm, Printer};
 use crate::record::Record;
@@ -245,6 +245,11 @@ impl<'a> Fetcher<'a> {
             if self.committed.is_some() {
                 self.print(|it| it.gap(missed))?;
             }
+        } else if !missed.is_empty() {
+            say(format_args!(
+                "veilctl: the owner has archived and trimmed records 0 to {}",
+                first - 1
+            ));
         }
         self.flush(Duration::ZERO)?;
         self.sentry.see_status(&start.checkpoint.status);

@@ -100,7 +100,11 @@ impl<'a> Sentry<'a> {
         }
     }
 
-    pub fn raise(&mut self, kind: Kind, message: String) {
+    pub fn raise(&mut self, kind: Kind, mut message: String) {
+        // Events and records are numbered anew in each boot.
+        if let (Kind::Loss | Kind::Rules | Kind::UncleanEnd, Some(epoch)) = (kind, self.epoch) {
+            message += &format!(" [epoch {}]", hex::encode(epoch));
+        }
         (self.listener)(kind, message);
     }
 

@@ -48,8 +48,8 @@ impl Changes {
             let who = ["pid", "uid", "auid", "exe"]
                 .map(|it| format!("{it}={}", get(it).unwrap_or_default()));
             format!(
-                "{act} (record {}, {})",
-                record.header.sequence,
+                "{act} (event {}, {})",
+                record.split().0.unwrap_or_default().serial,
                 who.join(" ")
             )
         };

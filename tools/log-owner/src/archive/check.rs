@@ -52,7 +52,7 @@ pub fn check<B: Boot>(
     visit: impl FnMut(([u8; 16], Record)) -> Result<()>,
 ) -> Result<Contents> {
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    check_file(file, attest, visit).with_context(|| format!("{} fails its check", path.display()))
+    check_file(file, attest, visit).with_context(|| format!("cannot accept {}", path.display()))
 }
 
 fn check_file<B: Boot>(

@@ -112,8 +112,11 @@ fn a_normal_boot_and_a_clean_end_raise_no_alarm() {
 #[test]
 fn every_other_end_is_told_with_its_cause() {
     for (name, end) in LOG_END_NAMES.iter().zip(0..).skip(3) {
-        let alarm = format!("Linux has stopped uncleanly: {name}");
-        assert_eq!(follow(&[], end), (vec![alarm], 3.into()));
+        let (alarms, status) = follow(&[], end);
+        assert_eq!((alarms.len(), status), (1, 3.into()));
+        let (cause, epoch) = alarms[0].split_once(" [epoch ").unwrap();
+        assert_eq!(cause, format!("Linux has stopped uncleanly: {name}"));
+        assert_eq!(epoch.len(), 33);
     }
 }
 

@@ -41,7 +41,7 @@ pub enum Change {
     None,
     Add { rule: Rule, in_front: bool },
     Delete(Rule),
-    DeleteAll { key: Option<String> },
+    DeleteByKey(String),
 }
 
 /// An option's name and its value.
@@ -52,11 +52,9 @@ impl Line {
         let words = words(text)?;
         let mut warnings = Vec::new();
         let change = match arguments(&words)?[..] {
-            [] => Change::None,
-            [("-D", _)] => Change::DeleteAll { key: None },
-            [("-D", _), ("-k", key)] => Change::DeleteAll {
-                key: Some(key.into()),
-            },
+            // A plain -D is there to clear the kernel, so augenrules too moves it before all rules.
+            [] | [("-D", _)] => Change::None,
+            [("-D", _), ("-k", key)] => Change::DeleteByKey(key.into()),
             ref arguments => change(arguments, &mut warnings)?,
         };
         Ok(Self { change, warnings })

@@ -115,8 +115,7 @@ impl Rules {
                 let place = find(&rule).context("no earlier line adds the rule to be deleted")?;
                 entries.remove(place);
             }
-            Change::DeleteAll { key: None } => entries.clear(),
-            Change::DeleteAll { key: Some(key) } => entries.retain(|it| !it.rule.has_key(&key)),
+            Change::DeleteByKey(key) => entries.retain(|it| !it.rule.has_key(&key)),
         }
         Ok(warnings)
     }

@@ -97,7 +97,7 @@ fn two_spellings_of_a_rule_give_the_same_bytes() {
 
 #[test]
 fn lines_add_move_and_delete_rules() {
-    let text = "-w /gone\n-D\n-w /a -k one\n-w /b\n-A never,exit -S 0\n-w /a/ -k one\n\
+    let text = "-w /a -k one\n-D\n-w /b\n-A never,exit -S 0\n-w /a/ -k one\n\
                 -w /c -k two -k three\n-a never,task\n-W /b\n-d task,never\n-D -k three\n\
                 -b 8192\n-e 2\n-f 1 -r 0\n--backlog_wait_time=60000\n--loginuid-immutable\n-i\n-c";
     let rules = compile(text).unwrap();

@@ -1,5 +1,6 @@
 //! The `veilctl log` commands.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -106,6 +107,9 @@ fn dispatch(command: Command, target: &dyn Target) -> Result<ExitCode> {
         }
         Command::Status { json } => {
             let mut vm = target.connect(TIMEOUT)?;
+            for objection in &vm.attested().verdict().standing {
+                say(format_args!("warning: {objection}"));
+            }
             let status = vm.status()?;
             report::status(&vm.attested().epoch(), &status, json)?;
         }
@@ -118,16 +122,22 @@ fn dispatch(command: Command, target: &dyn Target) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// One fetch tells only of what its output lacks.
+/// One fetch tells only of what its output lacks, and of reasons to doubt it.
 fn warn(kind: Kind, message: String) {
-    if matches!(kind, Kind::Loss | Kind::Vanished | Kind::Archive) {
+    if matches!(
+        kind,
+        Kind::Loss | Kind::Vanished | Kind::Archive | Kind::Attestation
+    ) {
         say(format_args!("warning: {message}"));
     }
 }
 
 fn show(path: &Path, style: Style, expected: &Expectations) -> Result<()> {
     // A record is proved only by a later checkpoint, so nothing is shown on the first pass.
-    for fault in check(path, true, expected, |_| Ok(()))?.faults {
+    let history = check(path, true, expected, |_| Ok(()))?;
+    let objections = history.boots.iter().flat_map(|it| &it.verdict.standing);
+    let objections = BTreeSet::from_iter(objections.map(ToString::to_string));
+    for fault in objections.into_iter().chain(history.faults) {
         say(format_args!("warning: {fault}"));
     }
     let mut printer = Printer::new(style, buffered(io::stdout().lock()));

@@ -78,6 +78,11 @@ impl<'a> Fetcher<'a> {
         // Even with nothing new: the last run may have been killed just before its trim.
         self.needs_trim = true;
         let epoch = vm.boot().epoch();
+        for objection in vm.boot().verdict().standing {
+            let message = objection.to_string();
+            self.sentry
+                .raise_once(Kind::Attestation, &objection.cause, message);
+        }
         let previous = self.committed.filter(|it| it.epoch != epoch);
         let vanished = previous.filter(|it| it.end == LOG_END_NONE);
         if let Some(old) = vanished {

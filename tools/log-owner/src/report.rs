@@ -122,6 +122,9 @@ fn describe_boot(out: &mut impl Write, boot: &BootSummary, is_last: bool) -> io:
     writeln!(out, "records    {}", describe_range(boot.first, next))?;
     writeln!(out, "end        {end}")?;
     writeln!(out, "lost       {}{so_far}", describe_losses(status))?;
+    for cause in boot.verdict.causes() {
+        writeln!(out, "warning    {cause}")?;
+    }
     if boot.first > 0 {
         let earlier = describe_range(0, boot.first);
         writeln!(out, "earlier    {earlier}, before this archive began")?;
@@ -150,6 +153,7 @@ fn boot_json(boot: &BootSummary) -> Value {
         "lost": losses_json(&checkpoint.status),
         "end": end_name(Place::of(checkpoint).end),
         "signs_its_end": boot.promises_an_end,
+        "warnings": Vec::from_iter(boot.verdict.causes()),
     })
 }
 

@@ -25,7 +25,7 @@ use veil_abi::log::{
 use veil_channel::Identity;
 use veil_log::Log;
 use veil_service::{Event, Host, Reason, Reply, Service, Startup};
-use veil_verifier::Error;
+use veil_verifier::{Error, Verdict};
 use zerocopy::IntoBytes;
 
 use crate::alarm::Sentry;
@@ -40,7 +40,7 @@ const USER: u16 = 1005;
 
 /// Stands for an attestation report: the tests take this key on trust.
 #[derive(Clone)]
-struct Key(PublicKey);
+struct Key(PublicKey, Verdict);
 
 impl Boot for Key {
     fn epoch(&self) -> [u8; 16] {
@@ -53,6 +53,10 @@ impl Boot for Key {
 
     fn has_signed(&self, label: &str, message: &[u8], signature: &[u8; 96]) -> bool {
         veil_channel::verify(&self.0, label, message, signature)
+    }
+
+    fn verdict(&self) -> Verdict {
+        self.1.clone()
     }
 }
 
@@ -105,7 +109,7 @@ impl TestVm {
     fn boot(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let identity = Identity::generate(|bytes| rng.fill(bytes));
-        let key = Key(*identity.public_key());
+        let key = Key(*identity.public_key(), Verdict::default());
         let mut signer: &'static Signer = Box::leak(Box::new(Signer(identity)));
         Self {
             log: Log::start(&mut signer).unwrap().into(),
@@ -278,7 +282,7 @@ impl Vm for Link {
 /// What an archive or a folder holds, and the serial of each record from Linux.
 fn read_history(path: &Path, is_pruned: bool) -> Result<(History, Vec<u32>)> {
     let mut serials = Vec::new();
-    let attest = |evidence: &[u8]| Ok(Key(evidence.try_into()?));
+    let attest = |evidence: &[u8]| Ok(Key(evidence.try_into()?, Verdict::default()));
     let history = history::check(path, is_pruned, attest, |(_, record)| {
         serials.extend(record.split().0.map(|it| it.serial).filter(|it| *it != 0));
         Ok(())

@@ -10,7 +10,7 @@ use veil_abi::log::{
     LogStatus,
 };
 use veil_log::chain::CHECKPOINT_LABEL;
-use veil_verifier::{Attested, Connection, Error, Target};
+use veil_verifier::{Attested, Connection, Error, Target, Verdict};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::record::Record;
@@ -69,6 +69,11 @@ pub trait Boot {
     fn epoch(&self) -> [u8; 16];
     fn digest(&self) -> [u8; 48];
     fn has_signed(&self, label: &str, message: &[u8], signature: &[u8; 96]) -> bool;
+
+    /// What speaks against the VM, though its log is genuine.
+    fn verdict(&self) -> Verdict {
+        Verdict::default()
+    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -178,6 +183,10 @@ impl Boot for Attested {
 
     fn has_signed(&self, label: &str, message: &[u8], signature: &[u8; 96]) -> bool {
         self.check_signature(label, message, signature).is_ok()
+    }
+
+    fn verdict(&self) -> Verdict {
+        self.verdict().clone()
     }
 }
 

@@ -137,7 +137,10 @@ impl Cli {
             Command::Module(command) => return module::run(project, &command),
             Command::Run(options) => return run::run(project, &options).map(ExitCode::from),
             Command::Log { command, target } => {
-                return veil_log_owner::run(command, &Vm::new(project, &target)?);
+                return veil_log_owner::run(
+                    command,
+                    &Vm::new(project, &target)?.only_for_the_log(),
+                );
             }
         }
         Ok(ExitCode::SUCCESS)

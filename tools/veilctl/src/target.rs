@@ -11,7 +11,7 @@ use veil_abi::call::Role;
 use veil_igvm::LaunchDigest;
 use veil_verifier::{
     Attested, Connection, Endpoint, Error, Expectations, Framing, KeyService, PeerKey, Target,
-    read_certificates, read_revocation_lists,
+    Waiver, read_certificates, read_revocation_lists,
 };
 
 use crate::image::{self, Monitor};
@@ -46,6 +46,14 @@ pub struct TargetOptions {
     #[arg(long, global = true)]
     pub allow_debug: bool,
 
+    /// Accept a platform whose firmware has faults by which its host can break SEV-SNP
+    #[arg(long, global = true)]
+    pub allow_outdated_platform: bool,
+
+    /// Accept real hardware without a revocation list
+    #[arg(long, global = true)]
+    pub no_revocation_check: bool,
+
     /// AMD's certificates in DER or PEM, if the host supplies none; may be repeated
     #[arg(long, value_name = "FILE", global = true)]
     pub certs: Vec<PathBuf>,
@@ -66,6 +74,14 @@ impl TargetOptions {
     pub fn address(&self) -> Result<&str> {
         let address = self.connect.as_deref();
         address.context("say where the VM is, with --connect HOST:PORT")
+    }
+
+    fn waivers(&self) -> Vec<Waiver> {
+        let all = [
+            (self.allow_outdated_platform, Waiver::OutdatedPlatform),
+            (self.no_revocation_check, Waiver::NoRevocationList),
+        ];
+        all.into_iter().filter(|it| it.0).map(|it| it.1).collect()
     }
 }
 
@@ -92,7 +108,7 @@ pub fn parse_address(text: &str) -> Result<String, &'static str> {
 fn read_all<T>(paths: &[PathBuf], read: fn(&[u8]) -> Result<Vec<T>, Error>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     for path in paths {
-        all.extend(read(&files::read(path)?).with_context(|| path.display().to_string())?);
+        all.extend(read(&files::Limit::TEXT.read(path)?).with_context(|| path.display().to_string())?);
     }
     Ok(all)
 }
@@ -114,6 +130,7 @@ pub struct Vm<'a> {
     options: &'a TargetOptions,
     /// Worked out once, so that a rebuild does not change what a long command expects.
     images: OnceLock<Images>,
+    only_for_the_log: bool,
 }
 
 /// The images that are accepted.
@@ -130,7 +147,16 @@ impl<'a> Vm<'a> {
             project: Project::open_or_default(project)?,
             options,
             images: OnceLock::new(),
+            only_for_the_log: false,
         })
+    }
+
+    /// Accepts the VM in spite of objections, which the caller must report.
+    pub fn only_for_the_log(self) -> Self {
+        Self {
+            only_for_the_log: true,
+            ..self
+        }
     }
 
     pub fn project(&self) -> &Project {
@@ -192,6 +218,8 @@ impl Target for Vm<'_> {
             other_digests: images.others.iter().map(|it| it.0).collect(),
             trust_emulator: options.trust_emulator,
             allow_debug: options.allow_debug,
+            waivers: options.waivers(),
+            only_for_the_log: self.only_for_the_log,
             minimum_tcb: policy.min_tcb,
             certificates: read_all(&options.certs, read_certificates)?,
             revocation_lists: read_all(&lists, read_revocation_lists)?,

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use p384::ecdsa::VerifyingKey;
 use sev::certs::snp::{self, Verifiable, builtin};
-use x509_cert::der::asn1::{Ia5StringRef, ObjectIdentifier};
+use x509_cert::der::asn1::{Ia5StringRef, ObjectIdentifier, OctetStringRef};
 use x509_cert::der::{Decode, DecodePem};
 use x509_cert::time::Time;
 
@@ -237,6 +237,11 @@ fn check_chip(report: &Report, leaf: &Certificate) -> Result<(), Error> {
     let is_zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
     let certified = extension(leaf, HARDWARE_ID);
     let certified = certified.ok_or_else(|| Error::BadCertificate("it names no chip".into()))?;
+    // Some certificates wrap the ID in an OCTET STRING. A bare ID is known by its size.
+    let certified = match OctetStringRef::from_der(certified) {
+        Ok(inner) if matches!(inner.as_bytes().len(), 8 | 64) => inner.as_bytes(),
+        _ => certified,
+    };
     if report.masks_chip_id()
         || report
             .chip_id()

@@ -4,7 +4,7 @@ use std::time::Duration;
 use veil_abi::call;
 use veil_channel::{Failure, Refusal};
 
-use crate::{SigningKey, Tcb};
+use crate::{Objection, SigningKey, Tcb};
 
 /// Why evidence was refused, or a VM could not be asked. Each message is safe to print.
 #[derive(Debug, thiserror::Error)]
@@ -93,6 +93,8 @@ pub enum Error {
         others: Vec<[u8; 48]>,
         inputs: Vec<String>,
     },
+    #[error("{}", Vec::from_iter(.0.iter().map(Objection::to_string)).join("\n  and "))]
+    Objections(Vec<Objection>),
     #[error("the report does not bind the key that came with it")]
     KeyBinding,
     #[error("the signature is not the attested key's")]

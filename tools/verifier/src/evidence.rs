@@ -9,8 +9,8 @@ use veil_abi::config::PublicKey;
 use x509_cert::der::Encode;
 
 use crate::{
-    Certificate, Endorsement, Error, KeyService, Report, RevocationList, Root, Tcb, printable,
-    read_certificate_table, read_certificates, revocation,
+    Certificate, Endorsement, Error, KeyService, Objection, Report, RevocationList, Root, Tcb,
+    Verdict, Waiver, check_floor, printable, read_certificate_table, read_certificates, revocation,
 };
 
 const VERSION: u32 = 1;
@@ -25,6 +25,11 @@ pub struct Expectations {
     pub other_digests: Vec<[u8; 48]>,
     pub trust_emulator: bool,
     pub allow_debug: bool,
+    pub waivers: Vec<Waiver>,
+    /// Nothing is entrusted to the VM, and its log matters most when something is wrong with it.
+    /// So objections are left in its [`Verdict`], for the caller to report.
+    pub only_for_the_log: bool,
+    /// Applies besides the built-in floor.
     pub minimum_tcb: Tcb,
     /// For a host that supplies none, or stale ones. They are checked like the host's.
     /// With `trust_emulator`, a self-signed one among them is a root like the emulator's.
@@ -56,6 +61,8 @@ impl Expectations {
             other_digests: Vec::new(),
             trust_emulator: false,
             allow_debug: false,
+            waivers: Vec::new(),
+            only_for_the_log: false,
             minimum_tcb: Tcb::default(),
             certificates: Vec::new(),
             revocation_lists: Vec::new(),
@@ -79,6 +86,33 @@ impl Expectations {
             }
             _ => find(certificates),
         }
+    }
+
+    fn objections_to_platform(&self, report: &Report, chain: &Endorsement) -> Vec<Objection> {
+        let mut all = Vec::from_iter(check_floor(report, chain.root));
+        let launch = Tcb::decode(report.launch_tcb(), chain.tcb.fmc.is_some());
+        let minimum = &self.minimum_tcb;
+        if chain.tcb.reaches(minimum) && !launch.reaches(minimum) {
+            let cause = format!(
+                "the VM was launched at a TCB version ({launch}) below policy.min_tcb \
+                 ({minimum}); start it again"
+            );
+            all.push(Objection::new(cause, None));
+        }
+        if let bits @ 1.. = report.unexpected_policy() {
+            let cause = format!(
+                "the VM's policy has bits that Veil does not set ({bits:#x}), which may open it \
+                 to its host; launch it with its image's own policy"
+            );
+            all.push(Objection::new(cause, None));
+        }
+        let has_list = !self.revocation_lists.is_empty() || self.key_service.is_some();
+        if chain.root != Root::Emulator && !has_list {
+            let cause =
+                "no revocation list was checked, which takes --key-service amd or --crl FILE";
+            all.push(Objection::new(cause, Waiver::NoRevocationList));
+        }
+        all
     }
 
     fn check_revocation(
@@ -139,8 +173,8 @@ impl Evidence {
         serde_json::from_slice(bytes).map_err(damaged)
     }
 
-    /// Makes every check that needs neither the VM nor the date. It uses the network only if
-    /// `expected` has a key service.
+    /// Makes every check that does not need the VM. A certificate may have expired since the
+    /// evidence was made. It uses the network only if `expected` has a key service.
     pub fn verify(&self, expected: &Expectations) -> Result<Attested, Error> {
         check_version(self.version)?;
         let report = Report::parse(&self.report)?;
@@ -152,12 +186,25 @@ impl Evidence {
         if endorsement.root == Root::Emulator && !expected.trust_emulator {
             return Err(Error::Emulator);
         }
+        let mut verdict = Verdict::default();
+        verdict.weigh(
+            expected.objections_to_platform(&report, &endorsement),
+            expected,
+        )?;
         check_claims(&report, endorsement.tcb, expected)?;
         if *report.report_data() != veil_channel::report_data(&self.attested_key) {
             return Err(Error::KeyBinding);
         }
+        let revocation_list = expected.check_revocation(&report, &endorsement)?;
+        let stale =
+            (revocation_list.iter()).filter_map(|it| it.check_expiry(SystemTime::now()).err());
+        verdict.weigh(
+            stale.map(|it| Objection::new(it.to_string(), None)),
+            expected,
+        )?;
         Ok(Attested {
-            revocation_list: expected.check_revocation(&report, &endorsement)?,
+            verdict,
+            revocation_list,
             report,
             endorsement,
             key: self.attested_key,
@@ -211,6 +258,7 @@ fn check_claims(report: &Report, tcb: Tcb, expected: &Expectations) -> Result<()
 /// Evidence that has passed: its key is held by VMPL1 of the expected image, and by nothing else.
 #[derive(Clone)]
 pub struct Attested {
+    verdict: Verdict,
     report: Report,
     endorsement: Endorsement,
     revocation_list: Option<RevocationList>,
@@ -218,6 +266,10 @@ pub struct Attested {
 }
 
 impl Attested {
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
     pub fn report(&self) -> &Report {
         &self.report
     }

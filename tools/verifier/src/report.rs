@@ -14,6 +14,9 @@ use crate::{Error, Root};
 const ECDSA_P384_SHA384: u32 = 1;
 const POLICY_MIGRATION_AGENT: u64 = 1 << 18;
 const POLICY_DEBUG: u64 = 1 << 19;
+/// Bits 0 to 25 have a known meaning. Of those, bit 21 lets the host add CXL devices and memory.
+const POLICY_UNEXPECTED: u64 = !0 << 26 | 1 << 21;
+const PLATFORM_ALIAS_CHECK: u64 = 1 << 5;
 
 /// The fields that lie at the same place in versions 2 to 5, and every other byte as it came.
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
@@ -25,7 +28,8 @@ struct Fields {
     _10: [u8; 0x20],
     vmpl: U32,
     algorithm: U32,
-    _38: [u8; 0x10],
+    _38: [u8; 8],
+    platform: U64,
     key_flags: U32,
     _4c: [u8; 4],
     report_data: [u8; 64],
@@ -35,9 +39,15 @@ struct Fields {
     /// Zero before version 3.
     family: u8,
     model: u8,
-    _18a: [u8; 0x16],
+    stepping: u8,
+    _18b: [u8; 0x15],
     chip_id: [u8; 64],
-    _1e0: [u8; 0xc0],
+    _1e0: [u8; 0x10],
+    launch_tcb: [u8; 8],
+    /// Reserved before version 5.
+    launch_mitigations: U64,
+    current_mitigations: U64,
+    _208: [u8; 0x98],
     r: [u8; 72],
     s: [u8; 72],
     _330: [u8; 0x170],
@@ -123,6 +133,30 @@ impl Report {
         self.policy() & POLICY_MIGRATION_AGENT != 0
     }
 
+    /// The bits of the policy that no image of Veil's sets, and that may weaken the VM.
+    pub(crate) fn unexpected_policy(&self) -> u64 {
+        self.policy() & POLICY_UNEXPECTED
+    }
+
+    /// Whether the firmware has checked that no two addresses reach the same memory.
+    pub(crate) fn has_checked_aliases(&self) -> bool {
+        self.fields.platform.get() & PLATFORM_ALIAS_CHECK != 0
+    }
+
+    /// The mitigations that were in force at the launch, and still are.
+    pub(crate) fn mitigations(&self) -> u64 {
+        match self.version() {
+            5.. => self.fields.launch_mitigations.get() & self.fields.current_mitigations.get(),
+            _ => 0,
+        }
+    }
+
+    /// The family, model and stepping.
+    pub(crate) fn processor(&self) -> Option<[u8; 3]> {
+        let fields = &self.fields;
+        (self.version() >= 3).then_some([fields.family, fields.model, fields.stepping])
+    }
+
     pub fn vmpl(&self) -> u32 {
         self.fields.vmpl.get()
     }
@@ -163,6 +197,10 @@ impl Report {
 
     pub(crate) fn reported_tcb(&self) -> [u8; 8] {
         self.fields.reported_tcb
+    }
+
+    pub(crate) fn launch_tcb(&self) -> [u8; 8] {
+        self.fields.launch_tcb
     }
 
     pub(crate) fn is_signed_by(&self, key: &VerifyingKey) -> bool {

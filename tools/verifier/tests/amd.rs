@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use veil_verifier::{
-    Endorsement, Error, Evidence, Expectations, Report, Root, Tcb, read_certificates,
+    Endorsement, Error, Evidence, Expectations, Report, Root, Tcb, Waiver, read_certificates,
 };
 
 static SAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -84,7 +84,7 @@ fn it_fails_with_one_bit_changed_or_with_another_chips_certificate() {
 }
 
 #[test]
-fn it_is_no_evidence_for_the_channel_since_its_vmpl_is_0() {
+fn it_is_refused_as_outdated_and_unchecked_for_revocation_and_then_for_its_vmpl() {
     let report = milan_report();
     let evidence = Evidence::new(
         &[4; 97],
@@ -92,7 +92,26 @@ fn it_is_no_evidence_for_the_channel_since_its_vmpl_is_0() {
         &read_certificates(&sample("vcek_milan.der")).unwrap(),
     );
     let expected = Expectations::new(Report::parse(&report).unwrap().launch_digest());
-    assert!(matches!(evidence.verify(&expected), Err(Error::Vmpl(0))));
+    let refusal = |waivers: &[Waiver], only_for_the_log| {
+        let expected = Expectations {
+            waivers: waivers.into(),
+            only_for_the_log,
+            ..expected.clone()
+        };
+        evidence.verify(&expected).err().unwrap().to_string()
+    };
+    let message = refusal(&[], false);
+    for cause in ["firmware is version 8", "alias check", "no revocation list"] {
+        assert!(message.contains(cause), "{message}");
+    }
+    let both = [Waiver::OutdatedPlatform, Waiver::NoRevocationList];
+    for [waived, other] in [both, [both[1], both[0]]] {
+        let message = refusal(&[waived], false);
+        assert!(message.contains(other.option()) && !message.contains(waived.option()));
+    }
+    for message in [refusal(&both, false), refusal(&[], true)] {
+        assert!(message.contains("made for VMPL 0"), "{message}");
+    }
 }
 
 /// There is no real Turin report at hand, so this stops short of a report's signature.

@@ -22,6 +22,7 @@ pub struct Contents {
 /// What an archive holds of one boot.
 pub struct BootSummary {
     pub digest: [u8; 48],
+    pub verdict: veil_verifier::Verdict,
     /// The sequence number of its first record.
     pub first: u64,
     pub last_checkpoint: LogCheckpoint,
@@ -148,6 +149,7 @@ impl<B: Boot> Checker<B> {
         self.section = Some(Section {
             summary: BootSummary {
                 digest: boot.digest(),
+                verdict: boot.verdict(),
                 first: start.position.sequence,
                 last_checkpoint: start,
                 promises_an_end,

@@ -238,3 +238,23 @@ fn a_vm_that_goes_in_the_middle_of_its_last_fetch_has_its_end_and_its_loss_told(
     );
     assert!(follower.fetcher.place().unwrap().position.sequence > 0);
 }
+
+#[test]
+fn a_vm_that_fails_the_verdict_is_fetched_with_one_alarm() {
+    let objection = |cause: &str| veil_verifier::Objection {
+        cause: cause.into(),
+        waiver: None,
+    };
+    let (mut vm, heard, mut out) = (TestVm::boot(1), Heard::default(), Vec::new());
+    vm.key.1.standing.push(objection("too old"));
+    vm.key.1.waived.push(objection("accepted"));
+    vm.record(1300, 1, "text=kept".to_owned());
+    let mut fetcher = fetcher(&heard, &mut out);
+    for _ in 0..2 {
+        fetcher.attach(&mut vm).unwrap();
+        fetcher.fetch(&mut vm, Duration::ZERO).unwrap();
+    }
+    fetcher.close().unwrap();
+    assert_eq!(heard.take(), [(Kind::Attestation, "too old".into())]);
+    assert!(String::from_utf8(out).unwrap().contains("text=kept"));
+}

@@ -88,7 +88,7 @@ fn has_host_access(status: &Status) -> bool {
     status.get("host", "access") != Some("false")
 }
 
-fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
+fn warnings<'a>(attested: &'a Attested, status: &Status) -> Vec<&'a str> {
     let warnings = [
         (
             end_of_linux(status).is_some(),
@@ -97,10 +97,6 @@ fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
         (
             attested.is_emulated(),
             "this is the emulator, which protects nothing from its host",
-        ),
-        (
-            !attested.is_emulated() && attested.revocation_list().is_none(),
-            "no revocation list was checked; use --key-service amd, or --crl FILE",
         ),
         (
             attested.report().allows_debug(),
@@ -114,6 +110,7 @@ fn warnings(attested: &Attested, status: &Status) -> Vec<&'static str> {
     warnings
         .into_iter()
         .filter_map(|(applies, text)| applies.then_some(text))
+        .chain(attested.verdict().causes())
         .chain(ovmf::warnings(status.get("host", "boot")).iter().copied())
         .collect()
 }

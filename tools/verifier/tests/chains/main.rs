@@ -17,7 +17,11 @@ use x509_cert::der::Encode;
 
 const VLEK: (usize, &[u8]) = (0x48, &[1 << 2]);
 /// The samples' TCB version in Turin's layout, and a chip ID of 8 bytes.
-const TURIN: [(usize, &[u8]); 2] = [(0x180, &[7, 4, 0, 24, 0, 0, 0, 219]), (0x1a8, &[0; 56])];
+const TURIN: [(usize, &[u8]); 3] = [
+    (0x180, &[7, 4, 0, 24, 0, 0, 0, 219]),
+    (0x1a8, &[0; 56]),
+    (0x1f0, &[7, 4, 0, 24, 0, 0, 0, 219]),
+];
 
 fn sample(name: &str) -> Vec<u8> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/chain");
@@ -98,6 +102,38 @@ fn turins_fmc_has_a_floor() {
     };
     assert!(with_floor(7).is_ok());
     assert_refused(with_floor(8), "below policy.min_tcb");
+}
+
+#[test]
+fn a_chip_id_may_be_wrapped_in_an_octet_string() {
+    let (chain, expected) = (["vcek-wrapped", "ask"], under_test_root());
+    assert!(verify(&report(&[]), &chain, &expected).is_ok());
+    let other_chip = report(&[(0x1df, &[0])]);
+    assert_refused(verify(&other_chip, &chain, &expected), "chip ID");
+}
+
+#[test]
+fn an_old_launch_or_an_unknown_policy_is_refused_except_for_the_log() {
+    let mut expected = under_test_root();
+    expected.minimum_tcb.snp = 24;
+    let for_the_log = Expectations {
+        only_for_the_log: true,
+        ..expected.clone()
+    };
+    let chain = ["vcek", "ask"];
+    let stricter_policy = report(&[(0x0a, &[0xd3, 0x03])]);
+    assert!(verify(&stricter_policy, &chain, &expected).is_ok());
+    for (offset, byte, cause) in [
+        (0x1f6, 23, "was launched at a TCB version"),
+        (0x0a, 0x23, "does not set (0x200000)"),
+        (0x0b, 0x04, "does not set (0x4000000)"),
+        (0x0f, 0x80, "does not set (0x8000000000000000)"),
+    ] {
+        let report = report(&[(offset, &[byte])]);
+        assert_refused(verify(&report, &chain, &expected), cause);
+        let attested = verify(&report, &chain, &for_the_log).unwrap();
+        assert!(attested.verdict().standing[0].cause.contains(cause));
+    }
 }
 
 #[test]

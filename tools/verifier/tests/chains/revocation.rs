@@ -58,10 +58,16 @@ fn a_list_in_der_is_read_and_one_that_its_root_did_not_sign_is_refused() {
 }
 
 #[test]
-fn an_expired_list_serves_only_for_stored_evidence() {
-    let live = |name| verify_vcek(&with_lists(&[name]))?.check_expiry(SystemTime::now());
-    assert!(live("clean").is_ok() && verify_vcek(&with_lists(&["expired"])).is_ok());
-    assert_refused(live("expired"), "list expired at 2024-06-01");
+fn an_expired_list_serves_only_for_a_stored_log() {
+    let cause = "list expired at 2024-06-01";
+    let mut expected = with_lists(&["expired"]);
+    assert_refused(verify_vcek(&expected), cause);
+    expected.only_for_the_log = true;
+    let attested = verify_vcek(&expected).unwrap();
+    assert!(attested.verdict().standing[0].cause.contains(cause));
+    assert_refused(attested.check_expiry(SystemTime::now()), cause);
+    let current = verify_vcek(&with_lists(&["clean"])).unwrap();
+    assert!(current.check_expiry(SystemTime::now()).is_ok());
 }
 
 /// Why a vault's client refuses a VM whose evidence is good, and whose offer nobody has signed.

@@ -26,7 +26,7 @@ pub fn expectations() -> Expectations {
 
 /// A report that passes, with `changes` written at their offsets before it is signed.
 pub fn report(changes: &[(usize, &[u8])]) -> [u8; REPORT_SIZE] {
-    let good: [(usize, &[u8]); 8] = [
+    let good: [(usize, &[u8]); 9] = [
         (0x00, &[3]),
         (0x08, &[0, 0, 3]),
         (0x30, &[1]),
@@ -34,6 +34,7 @@ pub fn report(changes: &[(usize, &[u8])]) -> [u8; REPORT_SIZE] {
         (0x50, &IDENTITY.report_data()),
         (0x90, &DIGEST),
         (0x180, &[4, 0, 0, 0, 0, 0, 24, 219]),
+        (0x1f0, &[4, 0, 0, 0, 0, 0, 24, 219]),
         (0x1a0, &Sha512::digest("Veil emulator chip a")),
     ];
     let mut report = [0; REPORT_SIZE];

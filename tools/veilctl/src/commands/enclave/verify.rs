@@ -68,7 +68,7 @@ fn parse_data(text: &str) -> Result<[u8; 64], &'static str> {
 
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let expected = Vm::new(project, &options.target)?.expectations()?;
-    let evidence = files::read(&options.evidence)?;
+    let evidence = files::Limit::TEXT.read(&options.evidence)?;
     let (statement, attested) = verify_enclave(&evidence, &expected)
         .with_context(|| options.evidence.display().to_string())?;
     let identity = &statement.identity;

@@ -105,6 +105,7 @@ impl Wish<'_> {
         Arc::new(OwnWatch {
             expected: Expectations {
                 allow_debug: true,
+                only_for_the_log: true,
                 key_service: key_service.map(|it| it.0.clone().with_cache(cache)),
                 ..Expectations::new(services.digest)
             },

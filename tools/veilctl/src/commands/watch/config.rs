@@ -50,6 +50,10 @@ pub struct VmConfig {
     #[serde(default)]
     pub allow_debug: bool,
     #[serde(default)]
+    pub allow_outdated_platform: bool,
+    #[serde(default)]
+    pub no_revocation_check: bool,
+    #[serde(default)]
     pub certs: Vec<PathBuf>,
     #[serde(default)]
     pub crls: Vec<PathBuf>,

@@ -99,6 +99,8 @@ impl VmConfig {
             digest: self.digests.iter().map(|it| it.0).collect(),
             trust_emulator: self.trust_emulator,
             allow_debug: self.allow_debug,
+            allow_outdated_platform: self.allow_outdated_platform,
+            no_revocation_check: self.no_revocation_check,
             certs: paths(&self.certs),
             crl: paths(&self.crls),
             key_service: self.key_service.as_ref().map(|it| it.0.clone()),
@@ -133,7 +135,7 @@ impl VmConfig {
             vm.role()? != Some(Role::Reader),
             "key: it is a reader's, and only the owner's may trim"
         );
-        Ok(vm)
+        Ok(vm.only_for_the_log())
     }
 
     fn limits(&self) -> Limits {

@@ -34,6 +34,9 @@ basicConstraints=critical,CA:true
 [milan]
 $tcb
 $amd.4=DER:$chip
+[wrapped]
+$tcb
+$amd.4=DER:0440$chip
 [turin]
 $tcb
 $amd.3.9=ASN1:INTEGER:7
@@ -84,6 +87,7 @@ issue ask ask root authority $far
 issue asvk asvk root authority $far
 issue vcek leaf ask milan $far
 issue vcek-expired leaf ask milan $past
+issue vcek-wrapped leaf ask wrapped $far
 issue vcek-turin leaf ask turin $far
 issue vlek leaf asvk cloud $far
 

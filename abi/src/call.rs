@@ -70,6 +70,8 @@ pub const SERVICE_FIRST_CUSTOM: u32 = 0x100;
 pub const HOST_STATUS: u32 = 0;
 /// For Linux. Takes a frame of the owner's channel, without its length; gives the frame to return.
 pub const HOST_CHANNEL: u32 = 1;
+/// For the owner and readers. Gives the word of [facts](crate::facts), and then its signature.
+pub const HOST_FACTS: u32 = 2;
 
 pub const STATUS_OK: u32 = 0;
 pub const STATUS_BAD_VERSION: u32 = 1;

@@ -9,6 +9,7 @@ pub mod channel;
 pub mod config;
 pub mod device;
 pub mod enc;
+pub mod facts;
 pub mod kci;
 pub mod layout;
 pub mod log;

@@ -16,7 +16,8 @@ pub const OWNER_PROVISION_ROOT: u32 = 1;
 pub const OWNER_READ_STATE: u32 = 2;
 /// Takes an [`Addressee`] and 64 bytes of state. It is denied if there is another state already.
 pub const OWNER_SET_STATE: u32 = 3;
-/// Gives a [`Running`] for each of the newest enclaves that fit in a reply. Readers may call it.
+/// Gives a [`Running`] for each of the newest enclaves that fit in a reply. If it is given an
+/// enclave's number, it lists only older ones. Readers may call it.
 pub const OWNER_LIST: u32 = 4;
 
 #[derive(

@@ -131,6 +131,11 @@ pub trait Host: Sync {
         [&[]; 3]
     }
 
+    /// The VM's present [facts](veil_abi::facts), to be signed for a client that has no key.
+    fn facts(&self) -> u64 {
+        0
+    }
+
     /// Fills a buffer with secret random bytes, and says whether it could.
     #[must_use]
     fn fill_random(&self, _bytes: &mut [u8]) -> bool {

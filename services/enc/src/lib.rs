@@ -208,7 +208,10 @@ impl Service for Enc {
     ) -> Result<(), Error> {
         let addressed = || Addressee::read_from_prefix(request).map_err(|_| Error::BAD_REQUEST);
         match call {
-            OWNER_LIST => self.roster.lock().list(self.memory(), reply),
+            OWNER_LIST => {
+                let before = u64::read_from_bytes(request).unwrap_or(u64::MAX);
+                self.roster.lock().list(self.memory(), before, reply)
+            }
             OWNER_READ_STATE => reply.push(&self.store.lock().state(&addressed()?.0)),
             OWNER_PROVISION | OWNER_PROVISION_ROOT | OWNER_SET_STATE if role != Role::Owner => {
                 Err(Error::DENIED)

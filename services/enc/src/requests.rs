@@ -122,11 +122,12 @@ impl Enc {
         let result = match op {
             OP_IDENTITY => reply.push(identity),
             OP_QUOTE => {
-                let statement = Statement {
+                let mut statement = Statement {
                     magic: QUOTE_MAGIC,
                     identity: *identity,
                     data: first(request),
                 };
+                statement.identity.flags |= self.host.facts();
                 let signature = self.host.sign(QUOTE_LABEL, statement.as_bytes());
                 reply.push(&Quote {
                     statement,

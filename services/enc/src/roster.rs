@@ -48,15 +48,16 @@ impl Roster {
         self.count -= 1;
     }
 
-    /// Leaves out those that are still being built. Whether one has ended is not for the owner.
-    pub fn list(&self, memory: Frames, reply: &mut Reply<'_>) -> Result<(), Error> {
+    /// Lists those numbered below `before`, but for any that are still being built. Whether one has
+    /// ended is not for the owner.
+    pub fn list(&self, memory: Frames, before: u64, reply: &mut Reply<'_>) -> Result<(), Error> {
         let mut handle = self.newest;
-        for _ in 0..self.count.min((reply.room() / size_of::<Running>()) as u64) {
+        while handle != 0 && reply.room() >= size_of::<Running>() {
             let enclave = Enclave::at(memory, handle);
             let Books {
                 number, identity, ..
             } = Books::load(enclave);
-            if enclave.phase() != Phase::New && identity.measurement != [0; _] {
+            if number < before && enclave.phase() != Phase::New && identity.measurement != [0; _] {
                 reply.push(&Running { number, identity })?;
             }
             handle = link(memory, handle, OLDER).load(Relaxed);

@@ -123,7 +123,7 @@ impl Enc {
         let nonce = nonce.try_into().map_err(|_| Error::BAD_REQUEST)?;
         let (identity, vault) = (enclave.books.identity, &mut enclave.books.vault);
         assert!(self.host.fill_random(&mut vault.seed));
-        let terms = Terms {
+        let mut terms = Terms {
             identity,
             input_capacity: vault.exchange.input_capacity,
             output_size: vault.exchange.output_size,
@@ -131,6 +131,7 @@ impl Enc {
             key: Kem::derive_keypair(&vault.seed).1.to_bytes().into(),
             reserved: [0; _],
         };
+        terms.identity.flags |= self.host.facts();
         (vault.terms, vault.stage) = (terms, OFFERED);
         let signature = self.host.sign(TERMS_LABEL, terms.as_bytes());
         reply.push(&Offer { terms, signature })?;

@@ -106,8 +106,8 @@ fn attest(
     let sealing_root = patiently(|| secure_processor.derive_key())?;
 
     let endorsement = [&report[..], &certificates[..size]];
-    let facilities =
-        FACILITIES.call_once(|| Facilities::new(slots, identity, endorsement, sealing_root));
+    let facilities = FACILITIES
+        .call_once(|| Facilities::new(slots, identity, endorsement, sealing_root, config));
     let readers = config.reader_keys.get(..config.reader_key_count.into());
     let channel = Server::new(
         &facilities.identity,

@@ -3,7 +3,8 @@
 use core::fmt::{Display, Write};
 use core::sync::atomic::Ordering;
 
-use veil_abi::call::{BlockHeader, HOST_CHANNEL, HOST_STATUS, SERVICE_HOST};
+use veil_abi::call::{BlockHeader, HOST_CHANNEL, HOST_FACTS, HOST_STATUS, SERVICE_HOST};
+use veil_abi::facts::FACTS_LABEL;
 use veil_platform::cpu;
 use veil_service::{Error, Event, Host, Reply};
 
@@ -60,6 +61,7 @@ impl ServiceHost {
         match (service, call) {
             (SERVICE_HOST, HOST_STATUS) if request.is_empty() => self.status(reply),
             (SERVICE_HOST, HOST_STATUS) => Err(Error::BAD_REQUEST),
+            (SERVICE_HOST, HOST_FACTS) if matches!(from, Caller::Channel(_)) => self.facts(reply),
             (SERVICE_HOST, _) => Err(Error::NO_CALL),
             _ => {
                 let slot = self
@@ -71,6 +73,14 @@ impl ServiceHost {
                     .call(from, call, request, reply)
             }
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn facts(&self, reply: &mut Reply<'_>) -> Result<(), Error> {
+        let facts = self.facilities.facts().to_le_bytes();
+        reply.push(&facts)?;
+        reply.push(&self.facilities.sign(FACTS_LABEL, &facts))
     }
 
     #[cold]

@@ -6,14 +6,16 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use hkdf::Hkdf;
 use sha2::Sha384;
 use spin::Once;
+use veil_abi::config::BootConfig;
+use veil_abi::facts::*;
 use veil_abi::log::{LOG_END_LOG_FULL, LOG_END_STOPPED};
 use veil_channel::Identity;
 use veil_platform::{cpu, host};
 use veil_service::{Event, Host, Reason};
 use zeroize::Zeroizing;
 
-use crate::process;
 use crate::slot::Slots;
+use crate::{keeper, process};
 
 pub struct Facilities {
     pub slots: Slots,
@@ -21,6 +23,8 @@ pub struct Facilities {
     /// The report, and the certificate table that came with it.
     endorsement: [&'static [u8]; 2],
     sealing_root: Zeroizing<[u8; 32]>,
+    /// As they are until the kernel is locked.
+    facts: u64,
     halt: Once<Reason>,
     host_knows_of_halt: AtomicBool,
 }
@@ -31,12 +35,27 @@ impl Facilities {
         identity: Identity,
         endorsement: [&'static [u8]; 2],
         sealing_root: Zeroizing<[u8; 32]>,
+        config: &BootConfig,
     ) -> Self {
+        let unless = |is_safe, fact| if is_safe { 0 } else { fact };
+        let [access, root, boot, kci] = [
+            "guest.host_access",
+            "guest.root",
+            "guest.boot",
+            "kci.enabled",
+        ]
+        .map(|key| config.setting(key));
+        let facts = FACT_STATED
+            | unless(access == Some("false"), FACT_HOST_ACCESS)
+            | unless(matches!(root, None | Some("verity")), FACT_UNVERIFIED_ROOT)
+            | unless(matches!(boot, None | Some("ovmf")), FACT_UNCHECKED_BOOT)
+            | unless(kci == Some("false"), FACT_UNLOCKED_KERNEL);
         Self {
             slots,
             identity,
             endorsement,
             sealing_root,
+            facts,
             halt: Once::new(),
             host_knows_of_halt: AtomicBool::new(false),
         }
@@ -85,6 +104,13 @@ impl Host for Facilities {
     fn evidence(&self) -> [&[u8]; 3] {
         let [report, certificates] = self.endorsement;
         [self.identity.public_key(), report, certificates]
+    }
+
+    fn facts(&self) -> u64 {
+        match keeper::IS_LOCKED.load(Ordering::Acquire) {
+            true => self.facts & !FACT_UNLOCKED_KERNEL,
+            false => self.facts,
+        }
     }
 
     fn fill_random(&self, bytes: &mut [u8]) -> bool {

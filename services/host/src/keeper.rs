@@ -6,7 +6,7 @@
 )]
 
 use core::ops::Range;
-use core::sync::atomic::Ordering;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use spin::Mutex;
 use veil_abi::Level;
@@ -24,6 +24,9 @@ const READ_ONLY: Access = Access::READ.union(Access::USER_EXECUTE);
 const EXECUTABLE: Access = READ_ONLY.union(Access::SUPERVISOR_EXECUTE);
 /// How much memory one step of the lock visits, since interrupts wait meanwhile.
 const LOCK_STEP: u64 = 128 * LARGE_PAGE_SIZE;
+
+/// Set once the lock on the kernel's code has reached every frame.
+pub static IS_LOCKED: AtomicBool = AtomicBool::new(false);
 
 pub struct Keeper {
     pub frames: GuestFrames<1>,
@@ -110,6 +113,7 @@ impl FrameKeeper for Keeper {
             return Ok(Some(end));
         }
         rmp::flush_all();
+        IS_LOCKED.store(true, Ordering::Release);
         Ok(None)
     }
 

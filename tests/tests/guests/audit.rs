@@ -39,7 +39,8 @@ pub fn an_intruder_hides_nothing_behind_a_flood() {
     let vm = boot(project, &(defaults + &debians_rules("30-stig.rules")));
     let config = format!(
         "version = 1\narchives = 'archives'\nmetrics = false\n[vm.server]\nproject = '.'\n\
-         connect = '127.0.0.1:{}'\ntrust_emulator = true\nset = ['{ROOT}']",
+         connect = '127.0.0.1:{}'\ntrust_emulator = true\nallow_unverified_root = true\n\
+         set = ['{ROOT}']",
         vm.port()
     );
     fs::write(vm.project().file("watch.toml"), config).unwrap();

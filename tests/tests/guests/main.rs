@@ -6,6 +6,7 @@ mod debian;
 mod disk;
 mod ovmf;
 mod relay;
+mod verdict;
 
 use std::path::PathBuf;
 
@@ -26,7 +27,10 @@ macro_rules! trials {
 }
 
 fn main() {
-    let quick = trials![disk::a_root_disk_boots_under_dm_verity_and_a_changed_block_is_refused,];
+    let quick = trials![
+        disk::a_root_disk_boots_under_dm_verity_and_a_changed_block_is_refused,
+        verdict::a_root_disk_without_dm_verity_is_refused_by_every_command_but_the_logs,
+    ];
     let long = trials![
         audit::an_intruder_hides_nothing_behind_a_flood,
         audit::a_login_and_a_tar_count_as_in_auditds_log,
@@ -39,7 +43,7 @@ fn main() {
         ovmf::only_the_measured_kernel_initrd_and_command_line_boot,
         ovmf::a_boot_file_of_another_name_is_refused,
         ovmf::it_also_starts_a_guest_without_the_monitor,
-        ovmf::debians_own_starts_linux_at_vmpl3_and_attest_warns,
+        ovmf::debians_own_starts_linux_at_vmpl3_and_attest_refuses_it,
     ];
     let long = long.map(|trial| trial.with_ignored_flag(!veil_tests::full()));
     let all = quick.into_iter().chain(long).collect();
@@ -53,5 +57,10 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 fn attest(vm: &Vm) -> Value {
-    serde_json::from_str(&vm.veilctl(["attest", "--json"]).success()).unwrap()
+    attest_with(vm, &[])
+}
+
+fn attest_with(vm: &Vm, options: &[&str]) -> Value {
+    let outcome = vm.veilctl([&["attest", "--json"], options].concat());
+    serde_json::from_str(&outcome.success()).unwrap()
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use veil_abi::stop::{REASON_SET, Reason};
 use veil_tests::{Outcome, Project, Vm, install_tree};
 
-use crate::{ENDED_FIRST, attest, fixture};
+use crate::{ENDED_FIRST, attest, attest_with, fixture};
 
 const VEILS: [&str; 2] = ["--set", "guest.ovmf=true"];
 
@@ -95,13 +95,15 @@ pub fn it_also_starts_a_guest_without_the_monitor() {
     assert_eq!(Project::new().run_script(options, script).success(), "0\n");
 }
 
-pub fn debians_own_starts_linux_at_vmpl3_and_attest_warns() {
+pub fn debians_own_starts_linux_at_vmpl3_and_attest_refuses_it() {
     let ovmf = format!("guest.ovmf={}", fixture("OVMF.fd").display());
     let vm = Vm::boot(["--set", &ovmf]);
     let level = vm.sh("cat /sys/devices/system/cpu/sev/vmpl; nproc");
     assert_eq!(level.success(), "3\n2\n");
     assert!(acpi_tables(&vm).contains("DSDT BOCHS"));
-    let warnings = attest(&vm)["warnings"].to_string();
+    vm.veilctl(["attest"])
+        .ends_with(1, "pass --allow-unchecked-boot");
+    let warnings = attest_with(&vm, &["--allow-unchecked-boot"])["warnings"].to_string();
     for gap in ["checks no hashes", "ACPI tables from the host"] {
         assert!(warnings.contains(gap), "{warnings}");
     }

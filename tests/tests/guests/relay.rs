@@ -5,7 +5,7 @@ use std::fs;
 use veil_tests::{Project, Vm, wait_until};
 
 use crate::disk::{self, DISK};
-use crate::{attest, fixture};
+use crate::{attest_with, fixture};
 
 const MEMBERS: &str = "/sys/fs/cgroup/system.slice/veil-relay.service/cgroup.procs";
 
@@ -14,6 +14,10 @@ fn boot() -> Vm {
     fs::copy(fixture(DISK), project.file(DISK)).unwrap();
     let words = "guest.command_line=root=/dev/vda rw";
     Vm::boot_in(project, ["--disk", DISK, "--set", words, "--hold"])
+}
+
+fn attest(vm: &Vm) -> serde_json::Value {
+    attest_with(vm, &["--allow-unverified-root"])
 }
 
 /// Waits until the relay is two processes, not counting `gone`.

@@ -315,7 +315,8 @@ fn check_sample(command: &[&str], change: impl FnOnce(&mut Vec<u8>)) -> Outcome 
 #[test]
 fn an_archive_of_version_1_is_verified_offline() {
     let verify = ["verify", "--trust-emulator"];
-    assert!(check_sample(&verify, |_| {}).success().contains("is whole"));
+    let report = check_sample(&verify, |_| {}).success();
+    assert!(report.contains("is whole") && report.contains("too old to say"));
     let untrusted = check_sample(&["verify"], |_| {}).failure();
     assert!(untrusted.contains("--trust-emulator"));
 

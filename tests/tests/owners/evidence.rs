@@ -105,7 +105,7 @@ fn a_secret_reaches_only_the_expected_measurement() {
             "enclave provision --program share/expected --name password secret",
         ))
     };
-    provision(&[0; 16385]).ends_with(1, "may have 16384");
+    provision(&[0; 16385]).ends_with(1, "over 16384 bytes");
     assert_eq!(keeper(&vm, "expected secret password", b"").status, ENOKEY);
     provision(&secret).success();
     assert!(bytes(keeper(&vm, "expected secret password", b"")) == secret);

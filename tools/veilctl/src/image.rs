@@ -14,7 +14,7 @@ use crate::files::{Limit, Output};
 use crate::linux::{BootFile, Linux};
 use crate::modules::certificates;
 use crate::project::{Project, installed};
-use crate::{keys, ovmf};
+use crate::{keys, ovmf, root_disk};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Monitor {
@@ -107,6 +107,7 @@ fn boot_config(
     if config.log.enabled {
         settings.extend(linux.rules.settings());
     }
+    settings.extend(root_disk::setting(&command_line).map(String::from));
     settings.extend(ovmf.map(|it| ovmf::setting(it).into()));
     inputs.0.push(format!("settings: {}", settings.join(" ")));
     for certificate in &linux.certificates {

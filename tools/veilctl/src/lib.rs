@@ -15,6 +15,7 @@ mod modules;
 mod ovmf;
 mod pinning;
 mod project;
+mod root_disk;
 mod rules;
 mod sealing_root;
 mod status;

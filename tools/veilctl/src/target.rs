@@ -10,8 +10,8 @@ use p384::SecretKey;
 use veil_abi::call::Role;
 use veil_igvm::LaunchDigest;
 use veil_verifier::{
-    Attested, Connection, Endpoint, Error, Expectations, Framing, KeyService, PeerKey, Target,
-    Waiver, read_certificates, read_revocation_lists,
+    Connection, Endpoint, Error, Expectations, Framing, KeyService, PeerKey, Target, Waiver,
+    read_certificates, read_revocation_lists,
 };
 
 use crate::image::{self, Monitor};
@@ -46,6 +46,22 @@ pub struct TargetOptions {
     #[arg(long, global = true)]
     pub allow_debug: bool,
 
+    /// Accept a VM whose host can run commands as root in Linux; implied by --trust-emulator
+    #[arg(long, global = true)]
+    pub allow_host_access: bool,
+
+    /// Accept a VM whose root disk the host can change
+    #[arg(long, global = true)]
+    pub allow_unverified_root: bool,
+
+    /// Accept a VM whose OVMF lets the host choose what it runs
+    #[arg(long, global = true)]
+    pub allow_unchecked_boot: bool,
+
+    /// Accept a VM whose firmware is too old to state these three; implied by --trust-emulator
+    #[arg(long, global = true)]
+    pub allow_unknown_settings: bool,
+
     /// Accept a platform whose firmware has faults by which its host can break SEV-SNP
     #[arg(long, global = true)]
     pub allow_outdated_platform: bool,
@@ -78,6 +94,10 @@ impl TargetOptions {
 
     fn waivers(&self) -> Vec<Waiver> {
         let all = [
+            (self.allow_host_access, Waiver::HostAccess),
+            (self.allow_unverified_root, Waiver::UnverifiedRoot),
+            (self.allow_unchecked_boot, Waiver::UncheckedBoot),
+            (self.allow_unknown_settings, Waiver::UnknownSettings),
             (self.allow_outdated_platform, Waiver::OutdatedPlatform),
             (self.no_revocation_check, Waiver::NoRevocationList),
         ];
@@ -108,7 +128,9 @@ pub fn parse_address(text: &str) -> Result<String, &'static str> {
 fn read_all<T>(paths: &[PathBuf], read: fn(&[u8]) -> Result<Vec<T>, Error>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     for path in paths {
-        all.extend(read(&files::Limit::TEXT.read(path)?).with_context(|| path.display().to_string())?);
+        all.extend(
+            read(&files::Limit::TEXT.read(path)?).with_context(|| path.display().to_string())?,
+        );
     }
     Ok(all)
 }
@@ -161,14 +183,6 @@ impl<'a> Vm<'a> {
 
     pub fn project(&self) -> &Project {
         &self.project
-    }
-
-    /// An image that is known only by its digest may come from another config than the project's.
-    pub fn expects_kci(&self, attested: &Attested) -> bool {
-        let own_digest = self.images.get().map(|it| it.digest.0);
-        self.options.digest.is_empty()
-            && own_digest == Some(attested.digest())
-            && self.project.config.kci.enabled
     }
 
     fn images(&self) -> Result<&Images> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use getrandom::SysRng;
-use veil_abi::call::Role;
+use veil_abi::call::{self, HOST_FACTS, Role, SERVICE_HOST};
 use veil_abi::channel::{DOORPLATE_MAGIC, Doorplate};
 use veil_channel::rand_core::UnwrapErr;
 use veil_channel::{Client, Failure, Greeting, MAX_FRAME, PeerKey};
@@ -36,7 +36,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Verifies the VM, and only then proves `key` to it. Each exchange may take `timeout`.
+    /// Verifies the VM's report, and only then proves `key` to it and asks for its facts. Each
+    /// exchange may take `timeout`.
     pub fn open(
         endpoint: &Endpoint,
         expected: &Expectations,
@@ -71,13 +72,20 @@ impl Connection {
         let (proving, size) = offered.accept(key, &mut rng, &mut outgoing)?;
         transport.send(&outgoing[..size])?;
         let client = proving.receive(&mut transport.receive()?)?;
-        Ok(Self {
+        let mut connection = Self {
             transport,
             client,
             evidence,
             attested,
             outgoing,
-        })
+        };
+        let facts = match connection.call(SERVICE_HOST, HOST_FACTS, &[]) {
+            Err(Error::Refused(call::Error::NO_CALL)) => Vec::new(),
+            reply => reply?,
+        };
+        connection.attested = connection.attested.judge_signed(&facts, expected)?;
+        connection.evidence.facts = facts;
+        Ok(connection)
     }
 
     /// After any error but [`Error::Refused`], the connection is over, and the call may have run.

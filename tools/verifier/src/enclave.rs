@@ -2,6 +2,7 @@
 
 use veil_abi::channel::REPORT_SIZE;
 use veil_abi::enc::identity::{QUOTE_LABEL, QUOTE_MAGIC, Quote, Statement};
+use veil_abi::facts::FACTS_MASK;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::evidence::verify_with_table;
@@ -23,7 +24,10 @@ pub fn verify_enclave(
         })?;
     let attested = verify_vm(vm, expected)?;
     attested.check_signature(QUOTE_LABEL, quote.statement.as_bytes(), &quote.signature)?;
-    Ok((quote.statement, attested))
+    let mut statement = quote.statement;
+    let attested = attested.judge(statement.identity.flags, expected)?;
+    statement.identity.flags &= !FACTS_MASK;
+    Ok((statement, attested))
 }
 
 /// Takes the attested key, the report and the host's certificate table.

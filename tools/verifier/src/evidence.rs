@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 use veil_abi::Level;
 use veil_abi::channel::Signature;
 use veil_abi::config::PublicKey;
+use veil_abi::facts::FACTS_LABEL;
 use x509_cert::der::Encode;
 
+use crate::verdict::objections_to_facts;
 use crate::{
     Certificate, Endorsement, Error, KeyService, Objection, Report, RevocationList, Root, Tcb,
     Verdict, Waiver, check_floor, printable, read_certificate_table, read_certificates, revocation,
@@ -143,6 +145,9 @@ pub struct Evidence {
     #[serde(with = "hex")]
     report: Vec<u8>,
     certificates: Vec<Der>,
+    /// The word of facts and its signature, unless the firmware states none.
+    #[serde(with = "hex", default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) facts: Vec<u8>,
 }
 
 impl Evidence {
@@ -153,6 +158,7 @@ impl Evidence {
             attested_key: *attested_key,
             report: report.to_vec(),
             certificates: certificates.iter().map(encode).collect(),
+            facts: Vec::new(),
         }
     }
 
@@ -176,6 +182,11 @@ impl Evidence {
     /// Makes every check that does not need the VM. A certificate may have expired since the
     /// evidence was made. It uses the network only if `expected` has a key service.
     pub fn verify(&self, expected: &Expectations) -> Result<Attested, Error> {
+        self.verify_report(expected)?
+            .judge_signed(&self.facts, expected)
+    }
+
+    fn verify_report(&self, expected: &Expectations) -> Result<Attested, Error> {
         check_version(self.version)?;
         let report = Report::parse(&self.report)?;
         let mut certificates = expected.certificates.clone();
@@ -213,7 +224,7 @@ impl Evidence {
 }
 
 /// Verifies what a VM sent, with its host's certificate table. A damaged table is no obstacle if
-/// the certificates can come from elsewhere.
+/// the certificates can come from elsewhere. The caller must go on to judge the VM's facts.
 pub(crate) fn verify_with_table(
     attested_key: &PublicKey,
     report: &[u8],
@@ -224,7 +235,7 @@ pub(crate) fn verify_with_table(
         Err(_) if !expected.certificates.is_empty() || expected.key_service.is_some() => Vec::new(),
         certificates => certificates?,
     };
-    Evidence::new(attested_key, report, &certificates).verify(expected)
+    Evidence::new(attested_key, report, &certificates).verify_report(expected)
 }
 
 fn check_version(version: u32) -> Result<(), Error> {
@@ -268,6 +279,23 @@ pub struct Attested {
 impl Attested {
     pub fn verdict(&self) -> &Verdict {
         &self.verdict
+    }
+
+    /// Completes the verdict, with facts whose signature has been checked.
+    pub(crate) fn judge(mut self, facts: u64, expected: &Expectations) -> Result<Self, Error> {
+        self.verdict.weigh(objections_to_facts(facts), expected)?;
+        Ok(self)
+    }
+
+    /// The same, with the reply to `HOST_FACTS`, or with nothing.
+    pub(crate) fn judge_signed(self, reply: &[u8], expected: &Expectations) -> Result<Self, Error> {
+        if reply.is_empty() {
+            return self.judge(0, expected);
+        }
+        let (facts, signature) = reply.split_first_chunk().ok_or(Error::Signature)?;
+        let signature = signature.try_into().map_err(|_| Error::Signature)?;
+        self.check_signature(FACTS_LABEL, facts, signature)?;
+        self.judge(u64::from_le_bytes(*facts), expected)
     }
 
     pub fn report(&self) -> &Report {

@@ -84,6 +84,7 @@ impl Vault {
             terms.identity.flags & (FLAG_VAULT | FLAG_DEBUG) == FLAG_VAULT,
             "the enclave is not a vault, or is in debug mode"
         );
+        attested.judge(terms.identity.flags, expected)?;
         Ok(Self { transport, terms })
     }
 

@@ -166,6 +166,10 @@ impl Host for Cpu {
         [self.0.chip; _]
     }
 
+    fn facts(&self) -> u64 {
+        veil_abi::facts::FACT_STATED
+    }
+
     fn fill_random(&self, bytes: &mut [u8]) -> bool {
         fastrand::Rng::with_seed(1).fill(bytes);
         true

@@ -249,6 +249,25 @@ fn the_owner_is_shown_only_what_has_been_measured() {
 }
 
 #[test]
+fn the_list_goes_on_below_a_given_number() {
+    let mut machine = Machine::new();
+    for _ in 0..3 {
+        let enclave = machine.build(0, b"");
+        machine.start(enclave, &[]).unwrap();
+    }
+    let numbers = |request: &[u8]| {
+        let reply = machine
+            .owner_call(Role::Reader, OWNER_LIST, request)
+            .unwrap();
+        let all = reply.chunks(size_of::<Running>());
+        Vec::from_iter(all.map(|it| u64::from_le_bytes(*it.first_chunk().unwrap())))
+    };
+    assert_eq!(numbers(&[]), [3, 2, 1]);
+    assert_eq!(numbers(3_u64.as_bytes()), [2, 1]);
+    assert_eq!(numbers(1_u64.as_bytes()), []);
+}
+
+#[test]
 fn a_secret_has_a_greatest_size() {
     let machine = Machine::new();
     let provision = |size| {

@@ -1,4 +1,4 @@
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 use veil_abi::call::Role;
 use veil_abi::log::{LOG_END_NAMES, LOG_END_NONE};
@@ -62,15 +62,6 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     for warning in warnings {
         say(format_args!("warning: {warning}"));
     }
-    ensure!(
-        has_kci || !vm.expects_kci(attested),
-        "kci.enabled is on, but the VM's service host has no kci service"
-    );
-    ensure!(
-        !has_kci || is_locked(&status),
-        "kci is on, but the kernel's code is not locked: Linux is still starting, or lacks Veil's \
-         patches and needs kci.enabled=false"
-    );
     Ok(())
 }
 
@@ -89,6 +80,7 @@ fn has_host_access(status: &Status) -> bool {
 }
 
 fn warnings<'a>(attested: &'a Attested, status: &Status) -> Vec<&'a str> {
+    let is = |service, key, value| status.get(service, key) == Some(value);
     let warnings = [
         (
             end_of_linux(status).is_some(),
@@ -103,8 +95,28 @@ fn warnings<'a>(attested: &'a Attested, status: &Status) -> Vec<&'a str> {
             "the debug policy lets the host read and change all memory",
         ),
         (
-            has_host_access(status),
-            "guest.host_access is on, so the host can run commands as root in Linux",
+            !is("kci", "state", "on"),
+            "kci is off, so code that nobody approved can run in the kernel",
+        ),
+        (
+            !is("enc", "state", "on"),
+            "enc is off, so no program can keep its secrets from Linux",
+        ),
+        (
+            !is("log", "state", "on"),
+            "the log is off, so an intruder can rewrite every audit record",
+        ),
+        (
+            is("log", "mode", "batched"),
+            "log.mode is batched, so a call can take effect before its record is protected",
+        ),
+        (
+            is("log", "when_full", "drop"),
+            "log.when_full is drop, so calls go unrecorded while the store is full",
+        ),
+        (
+            is("log", "rules_count", "0"),
+            "no audit rules are measured, so root in the guest decides what is recorded",
         ),
     ];
     warnings

@@ -1,6 +1,6 @@
 //! `veilctl sandbox`: the client of a vault. It needs no project and no key.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -10,6 +10,7 @@ use veil_window::Ending;
 
 use super::enclave::Expected;
 use super::say;
+use crate::files::Limit;
 use crate::project::ProjectOptions;
 use crate::target::{Patience, TargetOptions, Vm};
 
@@ -35,10 +36,8 @@ pub fn run(project: &ProjectOptions, Command::Call(options): &Command) -> Result
     let measurement = options.enclave.predict()?.measurement;
     let expected = Vm::new(project, &options.target)?.expectations()?;
     let address = options.target.address()?;
-    let mut input = Vec::new();
-    io::stdin()
-        .read_to_end(&mut input)
-        .context("cannot read the input")?;
+    let input = Limit::new("a vault's input", 4 << 30).read_from(io::stdin());
+    let input = input.context("cannot read the input")?;
 
     let vault = Vault::open(address, &expected, &measurement, options.patience.timeout())?;
     let VaultOutput { reason, bytes } = vault.call(&input)?;

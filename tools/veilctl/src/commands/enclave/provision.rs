@@ -90,13 +90,8 @@ fn request_for_secret(enclave: &Expected, name: Name, file: &Path) -> Result<Zer
     if prediction.flags & FLAG_DEBUG != 0 {
         say("warning: an enclave in debug mode shows its calls and crashes to Linux");
     }
-    let secret = Zeroizing::new(files::read(file)?);
-    ensure!(
-        secret.len() <= MAX_SECRET_SIZE,
-        "{} has {} bytes, and a secret may have {MAX_SECRET_SIZE}",
-        file.display(),
-        secret.len()
-    );
+    let limit = files::Limit::new("a secret", MAX_SECRET_SIZE as u64);
+    let secret = Zeroizing::new(limit.read(file)?);
     let addressee = Addressee {
         measurement: prediction.measurement,
         name,

@@ -93,7 +93,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     );
     if options.json {
         return print(
-            json!({ "enclave": enclave, "data": data, "digest": digest, "epoch": epoch, "emulated": attested.is_emulated() }),
+            json!({ "enclave": enclave, "data": data, "digest": digest, "epoch": epoch, "emulated": attested.is_emulated(), "warnings": Vec::from_iter(attested.verdict().causes()) }),
         );
     }
     let facts = [("data", data), ("digest", digest), ("epoch", epoch)];

@@ -50,6 +50,14 @@ pub struct VmConfig {
     #[serde(default)]
     pub allow_debug: bool,
     #[serde(default)]
+    pub allow_host_access: bool,
+    #[serde(default)]
+    pub allow_unverified_root: bool,
+    #[serde(default)]
+    pub allow_unchecked_boot: bool,
+    #[serde(default)]
+    pub allow_unknown_settings: bool,
+    #[serde(default)]
     pub allow_outdated_platform: bool,
     #[serde(default)]
     pub no_revocation_check: bool,

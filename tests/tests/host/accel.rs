@@ -25,7 +25,8 @@ fn doctor_and_run_agree_on_whether_kvm_can_be_used() {
     let text = project.veilctl(["doctor"]).text();
     match checks.iter().find(|check| check["ok"] == false) {
         Some(lack) => {
-            assert_eq!((doctor.status, &report["accel"]), (1, &"emulator".into()));
+            let accel = (checks[0]["ok"] == false).then_some("emulator");
+            assert_eq!((doctor.status, report["accel"].as_str()), (1, accel));
             run.ends_with(1, lack["finding"].as_str().unwrap());
             assert!(text.contains(lack["advice"].as_str().unwrap()), "{text}");
         }

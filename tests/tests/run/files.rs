@@ -1,6 +1,7 @@
 //! What `build` and `run` do to the owner's files, and what a guest can do to them.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use veil_tests::{Project, checkout};
 
@@ -34,5 +35,46 @@ fn an_output_replaces_only_its_own_kind() {
         fs::write(project.file(names[0]), "mine").unwrap();
         veilctl(&format!("{command} --force")).success();
         veilctl(&format!("{command} --set guest.run=true")).success();
+    }
+}
+
+#[test]
+fn a_guest_reads_no_private_key_in_a_share_or_under_the_root() {
+    let project = Project::new();
+    project.veilctl(["key", "new", "signer.pem"]).success();
+    fs::rename(project.file("keys/sealing.key"), project.file("share/root")).unwrap();
+    symlink("../share/root", project.file("keys/sealing.key")).unwrap();
+    let script = format!(
+        "umount /mnt/host/tmp /mnt/host/proc; ls /mnt/host/proc | grep -x self; \
+         for project in /mnt/share '/mnt/host{}'; do cd \"$project\" || exit; \
+         grep -ls -e PRIVATE -e sealing-root keys/*.key signer.pem share/root; done; \
+         cd /mnt/share; {{ echo '#' >>veil.toml; }} 2>/dev/null && echo changed; \
+         grep -x 'version = 1' veil.toml >made",
+        project.path().display()
+    );
+    let options = ["--share", ".", "--host-root"];
+    assert_eq!(project.run_script(options, &script).success(), "");
+    assert_eq!(fs::read(project.file("made")).unwrap(), b"version = 1\n");
+
+    let seen = project.run_script(options.iter().chain(&["--allow-key-access"]), &script);
+    let seen = seen.success();
+    for (name, count) in [
+        ("owner.key", 2),
+        ("signer", 2),
+        ("root", 2),
+        ("self", 1),
+        ("changed", 1),
+    ] {
+        assert_eq!(seen.matches(name).count(), count, "{seen}");
+    }
+
+    symlink("keys/owner.key", project.file("planted")).unwrap();
+    for (options, cause) in [
+        (["--share", "keys"], "a place of private keys"),
+        (["--host-root", "--print-command"], "cannot hide"),
+        (["--disk", "planted"], "is a private key"),
+        (["--initrd", "planted"], "is a private key"),
+    ] {
+        project.run(options).ends_with(1, cause);
     }
 }

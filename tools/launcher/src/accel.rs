@@ -9,7 +9,7 @@ const POLICY_SMT: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Accel {
-    /// KVM if this host can use it, and no option needs the emulator
+    /// KVM if the processor has SEV-SNP, and no option needs the emulator
     Auto,
     /// SEV-SNP hardware
     Kvm,
@@ -63,8 +63,13 @@ pub fn choose(
             Some(format!("this host cannot run it ({lack})"))
         }
         (Accel::Kvm, None, Some(lack)) => bail!("--accel kvm: this host cannot ({lack})"),
-        (_, need, lack) => {
-            let why = lack.or(need).filter(|_| host.processor().ok);
+        // Whoever has such a host expects its protection.
+        (_, None, Some(lack)) if host.processor().ok => bail!(
+            "this host has SEV-SNP, but cannot use it ({lack}); --accel emulator runs the VM with \
+             no protection"
+        ),
+        (_, need, _) => {
+            let why = need.filter(|_| host.processor().ok);
             let remark = why.map(|why| format!("KVM is not used ({why})"));
             return Ok((Platform::Emulator, remark));
         }
@@ -108,8 +113,11 @@ mod tests {
     fn a_host_that_is_nearly_ready_says_what_it_lacks() {
         let (host, folder) = ready();
         std::fs::remove_file(folder.path().join("dev/sev")).unwrap();
-        let (platform, remark) = choice(&host, &[]).unwrap();
-        assert!(platform == Platform::Emulator && remark.contains("/dev/sev"));
+        let error = choice(&host, &[]).unwrap_err();
+        assert!(error.contains("/dev/sev") && error.contains("--accel emulator"));
+        for option in ["--accel=emulator", "--gdb=1234"] {
+            assert_eq!(choice(&host, &[option]).unwrap().0, Platform::Emulator);
+        }
         let error = choice(&host, &["--accel=kvm"]).unwrap_err();
         assert!(error.contains("/dev/sev"), "{error}");
         let (platform, remark) = choice(&host, &["--accel=kvm", "--print-command"]).unwrap();

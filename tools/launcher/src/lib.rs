@@ -6,9 +6,11 @@ mod console;
 mod doorkeeper;
 mod emulator;
 mod ending;
+mod hiding;
 mod hold;
 mod host;
 mod options;
+mod outputs;
 mod process;
 mod rescue;
 mod session;
@@ -23,9 +25,10 @@ use veil_abi::config::PublicKey;
 
 pub use accel::Accel;
 pub use ending::{STATUS_BREACH, STATUS_FAILED, STATUS_TIMEOUT, STATUS_VIOLATION};
+pub use hiding::Private;
 pub use hold::{Watch, Watcher};
 pub use host::{Check, Host};
-pub use options::{Forward, RunOptions, parse_size};
+pub use options::{Forward, RunOptions};
 pub use process::die_with_this_thread;
 
 /// What to boot, and on what.
@@ -44,6 +47,7 @@ pub struct Boot {
     pub host_access: HostAccess,
     /// For an image with Veil's VMPL1.
     pub services: Option<Services>,
+    pub private: Private,
 }
 
 /// What an image says of its channel and its log.
@@ -76,6 +80,11 @@ pub fn run(options: &RunOptions, boot: &Boot, watcher: Option<Watcher>) -> anyho
 /// this has the console on standard streams, and sockets in `folder`.
 pub fn shell_command(options: &RunOptions, boot: &Boot, folder: &Path) -> anyhow::Result<Vec<u8>> {
     let platform = prepare(options, boot)?;
+    anyhow::ensure!(
+        hiding::Views::new(options, &boot.private)?.is_empty(),
+        "a printed command cannot hide the project's keys from the guest; {}",
+        hiding::ADVICE
+    );
     say(format_args!("this command runs {}", platform.describe()));
     Ok(command_line::for_shell(options, boot, platform, folder))
 }

@@ -9,8 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use veil_abi::layout::MAX_CPUS;
+use veil_manifest::source::values::parse_size;
 
-use crate::{Accel, Boot, HostAccess};
+use crate::{Accel, Boot, HostAccess, outputs};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunOptions {
@@ -38,6 +39,10 @@ pub struct RunOptions {
     /// Show the host's files at /mnt/host, read-only and ready for chroot
     #[arg(long)]
     pub host_root: bool,
+
+    /// Let the guest read the project's private keys, and change its settings, in those folders
+    #[arg(long)]
+    pub allow_key_access: bool,
 
     /// Serve the owner's channel on 127.0.0.1:P
     #[arg(long, value_name = "P", value_parser = parse_port)]
@@ -84,6 +89,10 @@ pub struct RunOptions {
     #[arg(long, value_name = "FILE")]
     pub stats: Option<PathBuf>,
 
+    /// Replace files that veilctl did not write
+    #[arg(long)]
+    pub force: bool,
+
     /// Serve a gdb stub on 127.0.0.1:P
     #[arg(long, value_name = "P", value_parser = parse_port)]
     pub gdb: Option<u16>,
@@ -105,25 +114,6 @@ pub struct RunOptions {
 pub struct Forward {
     pub host: u16,
     pub guest: u16,
-}
-
-/// Reads a number of bytes, with an optional binary unit: `4096`, `512M`, `6GiB`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
-    let number = text[..text.len() - unit.len()].parse::<u64>().ok();
-    let shift = match unit.to_ascii_uppercase().as_str() {
-        "" | "B" => Some(0),
-        "K" | "KB" | "KIB" => Some(10),
-        "M" | "MB" | "MIB" => Some(20),
-        "G" | "GB" | "GIB" => Some(30),
-        "T" | "TB" | "TIB" => Some(40),
-        _ => None,
-    };
-    let (number, shift) = number
-        .zip(shift)
-        .ok_or("expected a whole number and a unit (K, M, G or T), such as 1536M")?;
-    let size = number.checked_mul(1 << shift);
-    size.ok_or_else(|| "the size is too large".into())
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {
@@ -209,7 +199,9 @@ impl RunOptions {
             Ok(fs::read_dir(path).map(drop)?)
         })?;
         check_path("--disk", &self.disk, check_disk)?;
-        check_path("--stats", &self.stats, check_replaceable)?;
+        check_path("--stats", &self.stats, |path| {
+            outputs::check_stats(path, self.force)
+        })?;
         match self.print_command {
             true => Ok(()),
             false => self.check_ports(),
@@ -235,7 +227,11 @@ pub(crate) fn listen(option: &str, port: u16) -> Result<TcpListener> {
         .with_context(|| format!("{option}: cannot listen on 127.0.0.1:{port}"))
 }
 
-fn check_path(option: &str, path: &Option<PathBuf>, check: fn(&Path) -> Result<()>) -> Result<()> {
+fn check_path(
+    option: &str,
+    path: &Option<PathBuf>,
+    check: impl Fn(&Path) -> Result<()>,
+) -> Result<()> {
     let Some(path) = path else { return Ok(()) };
     check(path).with_context(|| format!("{option}: cannot use {}", path.display()))
 }
@@ -255,15 +251,6 @@ fn check_disk(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The emulator renames a new file over this one, which must not happen to a device or a link.
-fn check_replaceable(path: &Path) -> Result<()> {
-    match fs::symlink_metadata(path) {
-        Ok(metadata) => ensure!(metadata.is_file(), "it is not a regular file"),
-        Err(_) => File::create_new(path).and_then(|_| fs::remove_file(path))?,
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 pub(crate) mod tests {
     use clap::{Args, Command, FromArgMatches};
@@ -273,16 +260,6 @@ pub(crate) mod tests {
     pub(crate) fn parse(words: &[&str]) -> Result<RunOptions, clap::Error> {
         let command = RunOptions::augment_args(Command::new("run").no_binary_name(true));
         RunOptions::from_arg_matches(&command.try_get_matches_from(words)?)
-    }
-
-    #[test]
-    fn sizes_take_binary_units() {
-        assert_eq!(parse_size("4096"), Ok(4096));
-        assert_eq!(parse_size("512m"), Ok(512 << 20));
-        assert_eq!(parse_size("6GiB"), Ok(6 << 30));
-        for bad in ["", "G", "1.5G", "-1M", "1X", "99999999999T"] {
-            assert!(parse_size(bad).is_err(), "{bad}");
-        }
     }
 
     #[test]

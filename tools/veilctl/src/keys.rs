@@ -73,7 +73,7 @@ pub(crate) fn read_pem<T>(path: &Path, decode: fn(&str, &str) -> Result<T>) -> R
     key.with_context(|| format!("{}:{}", path.display(), index + 1))
 }
 
-fn is_der(bytes: &[u8]) -> bool {
+pub(crate) fn is_der(bytes: &[u8]) -> bool {
     const SEQUENCE: u8 = 0x30;
     bytes.first() == Some(&SEQUENCE) && str::from_utf8(bytes).is_err()
 }

@@ -63,6 +63,7 @@ impl<'a> Stage<'a> {
         let vm_messages = NamedTempFile::new()?;
         let mut run = veilctl();
         run.args(["run", "--port", &port, "--share", "share"]);
+        run.args(["--accel", "emulator"]);
         run.args(["--timeout", TIME_LIMIT_SECONDS, "--console", "console.log"]);
         // Should xtask be killed, the shell's input ends, and the VM with it.
         run.args(["--", "sh"]).stdin(Stdio::piped());

@@ -21,6 +21,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let checks = Vec::from_iter(Host::this().checks().into_iter().chain([qemu]));
     let (accel, verdict) = match (checks.iter().all(|check| check.ok), can_emulate) {
         (true, _) => (Some("kvm"), "will use KVM, on SEV-SNP hardware"),
+        // The first check is of the processor.
+        (false, true) if checks[0].ok => (
+            None,
+            "needs --accel emulator. For KVM, mend the first thing that is missing",
+        ),
         (false, true) => (
             Some("emulator"),
             "will use the emulator. For KVM, mend the first thing that is missing",

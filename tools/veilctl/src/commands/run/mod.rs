@@ -1,3 +1,4 @@
+mod private;
 mod watch;
 
 use std::fs::{self, File};
@@ -42,6 +43,7 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
         warn_of_idle_denials(&project, options.image.monitor());
     }
     let linux = Linux::load(&project, &options.image.linux)?;
+    let private = private::of_project(&project, &linux, &options.launch)?;
     let igvm = match &options.igvm {
         Some(path) => {
             let igvm = Limit::IMAGE.read(path)?;
@@ -64,7 +66,7 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
     };
     if project_options.overrides.is_empty()
         && options.boots_the_project_as_it_is()
-        && let Err(error) = save(&project, &igvm, &linux)
+        && let Err(error) = save(&project, &igvm, &linux, options.launch.force)
     {
         say(format_args!(
             "warning: what `veilctl build` writes was not refreshed: {error:#}"
@@ -103,6 +105,7 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
         uefi_command_line: project.config.uefi_command_line(),
         host_access,
         services: image.map(|it| it.0),
+        private,
     };
     if options.launch.print_command {
         let line = veil_launcher::shell_command(&options.launch, &boot, &folder)?;
@@ -112,10 +115,10 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
     veil_launcher::run(&options.launch, &boot, watcher)
 }
 
-fn save(project: &Project, igvm: &[u8], linux: &Linux) -> Result<()> {
-    let image = image::claim(&project.path(IMAGE_FILE), false)?;
+fn save(project: &Project, igvm: &[u8], linux: &Linux, force: bool) -> Result<()> {
+    let image = image::claim(&project.path(IMAGE_FILE), force)?;
     if let Some(signatures) = &linux.signatures {
-        signatures.save(Signatures::claim(project, false)?)?;
+        signatures.save(Signatures::claim(project, force)?)?;
     }
     image.write(igvm)
 }

@@ -20,7 +20,7 @@ use crate::keys;
 use crate::project::{OWNER_KEY_FILE, Project};
 
 /// In the project. Each run has a folder of its own there, since runs differ in their images.
-const LOG_FOLDER: &str = "veil.log";
+pub const LOG_FOLDER: &str = "veil.log";
 /// No boot takes this long to start its relay.
 const RELAY_PATIENCE: Duration = Duration::from_secs(120);
 

@@ -248,7 +248,7 @@ fn a_vm_that_fails_the_verdict_is_fetched_with_one_alarm() {
     let (mut vm, heard, mut out) = (TestVm::boot(1), Heard::default(), Vec::new());
     vm.key.1.standing.push(objection("too old"));
     vm.key.1.waived.push(objection("accepted"));
-    vm.record(1300, 1, "text=kept".to_owned());
+    vm.record(1300, 1, "text=kept");
     let mut fetcher = fetcher(&heard, &mut out);
     for _ in 0..2 {
         fetcher.attach(&mut vm).unwrap();

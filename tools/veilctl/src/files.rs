@@ -52,7 +52,7 @@ impl Limit {
 
     /// Reads a stream, such as standard input, to its end.
     pub fn read_from(self, source: impl Read) -> Result<Vec<u8>> {
-        self.read_sized(source, self.bytes)
+        self.read_sized(source, self.bytes.min(Self::STREAM.bytes))
     }
 
     /// A buffer that grew would take twice the room, and leave copies of a key behind.

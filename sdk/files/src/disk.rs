@@ -5,6 +5,7 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
+use linux_raw_sys::errno::{EDQUOT, ENOSPC};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 use zeroize::Zeroizing;
@@ -15,12 +16,14 @@ use crate::cipher::{Cipher, Seal};
 use crate::index::{self, Header, History, Salt};
 use crate::state::Line;
 use crate::tree::Tree;
-use crate::{Error, Key, MAX_WRITE, NodeId, Part, State, StateBytes, Storage};
+use crate::{Change, Errno, Error, Key, MAX_WRITE, NodeId, Part, State, StateBytes, Storage};
 
 /// Past either, a checkpoint is due. Each process holds the patches in memory.
 const MAX_JOURNAL: u64 = 2 << 20;
 const MAX_PATCHES: usize = 512;
 const MAX_RECORD: usize = MAX_WRITE + 4096;
+/// Zeros that follow the journal's last record, so that a removal finds room on a full disk.
+const RESERVE: u64 = 16 << 10;
 
 /// Comes before each record, which is sealed with the state that it follows.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -35,8 +38,26 @@ struct Journal {
     salt: Salt,
     cipher: Cipher,
     size: u64,
+    /// How far this process knows the file to reach.
+    length: u64,
     /// Whether that index, and the journal's own name, are known to be durable.
     has_durable_name: bool,
+}
+
+impl Journal {
+    /// Writes a record, and keeps the reserve behind it. The zeros go first, so that a record is
+    /// never whole after an error.
+    fn write(&mut self, record: &[u8], storage: &mut dyn Storage) -> Result<(), Errno> {
+        let end = self.size + record.len() as u64;
+        let length = (end + RESERVE).next_multiple_of(RESERVE).max(self.length);
+        let start = end.max(self.length);
+        if start < length {
+            storage.write(Part::Journal, start, &vec![0; (length - start) as usize])?;
+        }
+        storage.write(Part::Journal, self.size, record)?;
+        self.length = length;
+        Ok(())
+    }
 }
 
 pub struct Disk {
@@ -106,7 +127,7 @@ impl Disk {
                 (self.history, *tree) = header.load(&self.key, storage)?;
                 self.begin_journal(header.salt);
             }
-            None if storage.read(Part::Journal, 0, &mut [0])? > 0 => {
+            None if storage.has_parts()? => {
                 return Err(Error::Damaged(Part::Index));
             }
             None => (self.history, *tree, self.journal) = (History::new(), Tree::new(), None),
@@ -120,6 +141,7 @@ impl Disk {
             salt,
             cipher: Cipher::of_index(&self.key, &salt),
             size: 0,
+            length: 0,
             has_durable_name: false,
         });
     }
@@ -174,23 +196,34 @@ impl Disk {
             let salt = index::store(&self.key, &self.history, tree, storage)?;
             self.begin_journal(salt);
         }
+        let makes_room = match *record {
+            Record::Change(Change::RemoveFile(_) | Change::RemoveDirectory(_), _) => true,
+            Record::Change(Change::Resize(node, size), _) => size < tree.size(node)?,
+            _ => false,
+        };
         if !State::from_bytes(&state).is_some_and(|it| it.keeps_line_of(&self.history.head)) {
             let mut line = Line::default();
             storage.random(&mut line);
-            state = self.append(&Record::NewLine(line), &state, storage)?;
+            state = self.append(tree, &Record::NewLine(line), makes_room, &state, storage)?;
         }
-        self.seen = Some(self.append(record, &state, storage)?);
+        self.seen = Some(self.append(tree, record, makes_room, &state, storage)?);
         Ok(())
     }
 
     fn append(
         &mut self,
+        tree: &Tree,
         record: &Record,
+        may_use_reserve: bool,
         old: &StateBytes,
         storage: &mut dyn Storage,
     ) -> Result<StateBytes, Error> {
         let journal = self.journal.as_mut().expect("there is an index");
         if !journal.has_durable_name {
+            if self.history.head == State::origin() {
+                // A journal must never outlast a loss of power that takes the first index.
+                storage.sync_folder()?;
+            }
             // The index's writer may have died just after the rename, and until that is durable
             // the records that are about to be overwritten may still be needed.
             storage.write(Part::Journal, 0, &[])?;
@@ -206,7 +239,15 @@ impl Disk {
             seal: journal.cipher.seal(storage, &context, body),
         };
         start.copy_from_slice(frame.as_bytes());
-        storage.write(Part::Journal, journal.size, &bytes)?;
+        let mut written = journal.write(&bytes, storage);
+        if let Err(ENOSPC | EDQUOT) = written {
+            free_orphans(tree, storage)?;
+            written = journal.write(&bytes, storage);
+        }
+        if let (Err(ENOSPC | EDQUOT), true) = (written, may_use_reserve) {
+            written = storage.write(Part::Journal, journal.size, &bytes);
+        }
+        written?;
         self.advance(record, &frame);
         let new = self.history.head.to_kept_bytes(true);
         storage.swap_state(old, &new)?;
@@ -225,6 +266,13 @@ impl Disk {
         self.journal.as_ref().is_some_and(|it| it.size > 0)
     }
 
+    /// Whether the last record, which this process wrote, found the disk full.
+    pub fn has_used_reserve(&self) -> bool {
+        self.journal
+            .as_ref()
+            .is_some_and(|it| it.length < it.size + RESERVE)
+    }
+
     pub fn is_checkpoint_due(&self, tree: &Tree) -> bool {
         let size = self.journal.as_ref().map_or(0, |it| it.size);
         size > MAX_JOURNAL || tree.patches > MAX_PATCHES
@@ -233,7 +281,9 @@ impl Disk {
     pub fn checkpoint(&mut self, tree: &mut Tree, storage: &mut dyn Storage) -> Result<(), Error> {
         self.commit(tree, &Record::Checkpoint, storage)?;
         let state = self.seen.take();
-        collect_orphans(tree, storage)?;
+        for id in free_orphans(tree, storage)? {
+            tree.nodes.remove(&id);
+        }
         let mut cut = Vec::new();
         for (&id, node) in &mut tree.nodes {
             let content = &mut node.content;
@@ -247,7 +297,8 @@ impl Disk {
         let salt = index::store(&self.key, &self.history, tree, storage)?;
         self.begin_journal(salt);
         self.seen = state;
-        storage.resize(Part::Journal, 0)?;
+        storage.resize(Part::Journal, RESERVE)?;
+        storage.write(Part::Journal, 0, &vec![0; RESERVE as usize])?;
         for (id, length) in cut {
             storage.resize(Part::Data(id), length)?;
         }
@@ -287,17 +338,17 @@ impl Disk {
     }
 }
 
-fn collect_orphans(tree: &mut Tree, storage: &mut dyn Storage) -> Result<(), Error> {
+/// Removes the parts of the files that have no name and are not open, and returns their nodes.
+pub fn free_orphans(tree: &Tree, storage: &mut dyn Storage) -> Result<Vec<NodeId>, Error> {
     let orphans = tree.orphans().map(|(id, _)| id);
     let closed = Vec::from_iter(orphans.filter(|&id| !storage.is_open(id)));
     if !closed.is_empty() {
         // No crash may bring their names back.
         storage.sync(Part::Journal)?;
     }
-    for id in closed {
+    for &id in &closed {
         storage.remove(Part::Data(id))?;
         storage.remove(Part::Handle(id))?;
-        tree.nodes.remove(&id);
     }
-    Ok(())
+    Ok(closed)
 }

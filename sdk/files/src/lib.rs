@@ -30,7 +30,7 @@ pub use change::Change;
 pub use cipher::key_request;
 pub use state::{State, StateBytes};
 pub use storage::{Errno, Part, Storage};
-pub use tree::{Entry, NodeId, Status};
+pub use tree::{Entry, MAX_FILE_SIZE, NodeId, Status};
 pub use volume::{MAX_WRITE, Volume};
 
 pub type Key = [u8; 32];

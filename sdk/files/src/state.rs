@@ -53,6 +53,16 @@ impl State {
         self.sequence.get()
     }
 
+    /// The name of the line that it lies in.
+    pub fn line(&self) -> [u8; 16] {
+        self.line
+    }
+
+    /// Whether its present keeper began its line, and so has had every state in that.
+    pub fn is_kept_line(&self) -> bool {
+        self.is_kept_line == 1
+    }
+
     pub(crate) fn to_kept_bytes(mut self, is_kept_line: bool) -> StateBytes {
         self.is_kept_line = u32::from(is_kept_line).into();
         transmute!(self)
@@ -60,11 +70,11 @@ impl State {
 
     /// Whether the keeper of this state may write what follows `head`.
     pub(crate) fn keeps_line_of(&self, head: &Self) -> bool {
-        self.is_kept_line == 1 && self.line == head.line
+        self.is_kept_line() && self.line == head.line
     }
 
     /// Whether `earlier` is this state, or came before it in the same line.
-    pub(crate) fn follows(&self, earlier: &Self) -> bool {
+    pub fn follows(&self, earlier: &Self) -> bool {
         let is_same = (self.sequence, self.chain) == (earlier.sequence, earlier.chain);
         self.line == earlier.line && (self.sequence > earlier.sequence || is_same)
     }

@@ -18,6 +18,15 @@ pub enum Part {
     Handle(NodeId),
 }
 
+impl Part {
+    /// Whether a folder has a file of this name only once it has had an index.
+    pub fn is_lasting(name: &[u8]) -> bool {
+        let node = name.strip_suffix(b".data").unwrap_or_default();
+        matches!(name, b"veil.index" | b"veil.journal")
+            || !node.is_empty() && node.iter().all(u8::is_ascii_digit)
+    }
+}
+
 impl fmt::Display for Part {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -39,6 +48,8 @@ pub trait Storage {
     fn resize(&mut self, part: Part, size: u64) -> Result<(), Errno>;
     /// Succeeds for a missing part.
     fn remove(&mut self, part: Part) -> Result<(), Errno>;
+    /// Whether the folder has a [lasting](Part::is_lasting) part, even an empty one.
+    fn has_parts(&mut self) -> Result<bool, Errno>;
     /// Renames [`Part::NewIndex`] to [`Part::Index`].
     fn replace_index(&mut self) -> Result<(), Errno>;
     /// Makes a part's contents durable.

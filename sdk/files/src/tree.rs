@@ -16,7 +16,8 @@ use crate::{Change, Errno, MAX_WRITE};
 pub type NodeId = u64;
 
 const ROOT: NodeId = 1;
-const MAX_FILE_SIZE: u64 = 1 << 40;
+/// The most bytes that a file can have.
+pub const MAX_FILE_SIZE: u64 = 1 << 40;
 const PERMISSIONS: u32 = 0o7777;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

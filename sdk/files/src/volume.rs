@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use crate::change::Record;
 use crate::content::{BLOCK_SIZE, pieces};
-use crate::disk::Disk;
+use crate::disk::{Disk, free_orphans};
 use crate::tree::Tree;
 use crate::{Change, Entry, Error, Key, NodeId, Status, Storage};
 
@@ -109,6 +109,10 @@ impl Volume {
             let plan = tree.plan(change)?;
             disk.commit(tree, &Record::Change(change, time), storage)?;
             let node = tree.apply(plan, time);
+            if disk.has_used_reserve() {
+                // The change has happened, and the next checkpoint tries this again.
+                let _ = free_orphans(tree, storage);
+            }
             Ok(tree.status(node)?)
         })
     }

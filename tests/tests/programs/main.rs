@@ -8,6 +8,7 @@ mod moving;
 mod owner;
 mod pinning;
 mod protected;
+mod transfers;
 
 use std::fs;
 use std::path::Path;

@@ -51,6 +51,7 @@ fn linux_can_neither_read_nor_change_them() {
         ("rm 2.data", changed),
         ("cp ../old/2.data .", changed),
         ("truncate -s 100 veil.index", "the stored index was changed"),
+        ("rm veil.*", "the stored index was changed or removed"),
         ("cp ../old/* .", "the directory was rolled back"),
         ("rm *", "the directory was rolled back"),
     ] {
@@ -62,6 +63,27 @@ fn linux_can_neither_read_nor_change_them() {
     }
     let intact = run("cat /tmp/safe/a").success();
     assert_eq!(intact, format!("{SECRET}\nagain\n"));
+}
+
+#[test]
+fn a_file_can_be_removed_from_a_full_disk() {
+    let vm = Vm::shared();
+    share_busybox(&vm);
+    write_manifest(
+        vm.project(),
+        "full.toml",
+        "share/busybox --protect /tmp/small/box",
+    );
+    let run = |script: &str| shell(&vm, "full.toml", &format!("cd /tmp/small/box; {script}"));
+    vm.sh("mkdir /tmp/small; mount -t tmpfs -o size=1m none /tmp/small")
+        .success();
+    run("seq 30000 >large").success();
+    vm.sh("cat /dev/zero >/tmp/small/filler")
+        .ends_with(1, "No space left");
+    run("echo more >new").ends_with(1, "No space left");
+    run("rm large").success();
+    assert_eq!(run("echo more >new; ls; cat new").success(), "new\nmore\n");
+    vm.sh("umount /tmp/small").success();
 }
 
 #[test]
@@ -171,6 +193,11 @@ fn the_owner_carries_key_and_state_to_another_vm() {
     run(&vm, "tr a-z A-Z <data/input >data/output; echo mine >own/a").success();
     to(&vm, restore).ends_with(1, "has a state for this directory already");
     to(&vm, save).success();
+    to(&vm, save).success();
+    let save_own = "files save-state own.state --manifest share/m.toml --name own";
+    vm.sh("cd /mnt/share; cp -R own old-own").success();
+    run(&vm, "echo newer >own/b").success();
+    to(&vm, save_own).success();
     // What is written after the state was saved still descends from it.
     run(&vm, "echo later >data/more").success();
     let output = locally(project, "files get share/data output --key k --state s");
@@ -179,8 +206,10 @@ fn the_owner_carries_key_and_state_to_another_vm() {
     // Another project has other keys, and so another image.
     let next = Project::new();
     let mut copy = std::process::Command::new("cp");
-    copy.args(["-R", "--parents", "k", "s", "keys/sealing.key"]);
-    copy.args(["busybox", "m.toml", "data", "old", "own"].map(|it| format!("share/{it}")));
+    copy.args(["-R", "--parents", "k", "s", "own.state", "keys/sealing.key"]);
+    copy.args(
+        ["busybox", "m.toml", "data", "old", "own", "old-own"].map(|it| format!("share/{it}")),
+    );
     copy.arg(next.path()).current_dir(project.path());
     Outcome::of(copy).success();
     drop(vm);
@@ -189,6 +218,23 @@ fn the_owner_carries_key_and_state_to_another_vm() {
     to(&vm, restore).success();
     vm.sh("cd /mnt/share; mv data new; mv old data").success();
     run(&vm, "cat data/input").ends_with(1, "the directory was rolled back");
-    vm.sh("cd /mnt/share; mv data old; mv new data").success();
+    vm.sh("cd /mnt/share; mv data old; mv new data; rm -r own; mv old-own own")
+        .success();
     assert_eq!(run(&vm, "cat data/more own/a").success(), "later\nmine\n");
+
+    // Nobody restored the state of `own`, so the VM took an older copy, which now outgrows it.
+    run(&vm, "for it in 1 2 3 4 5 6; do echo $it >>own/a; done").success();
+    let saved = |name: &str| fs::read(vm.project().file(name)).unwrap();
+    let before = saved("own.state");
+    to(&vm, save_own).ends_with(1, "not known to descend from own.state");
+    assert_eq!(saved("own.state"), before);
+    to(&vm, &format!("{save_own} --force")).success();
+    assert_ne!(saved("own.state"), before);
+    to(&vm, &save_own.replace("own.state", "k")).ends_with(1, "not a directory's state");
+
+    // `data` was restored, and has since begun another line.
+    run(&vm, "echo again >data/more").success();
+    let before = saved("s");
+    to(&vm, save).success();
+    assert_ne!(saved("s"), before);
 }

@@ -74,18 +74,6 @@ impl Limit {
     }
 }
 
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    Limit::LARGE.read(path)
-}
-
-pub fn read_text(path: &Path) -> Result<String> {
-    Limit::TEXT.read_text(path)
-}
-
-pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    Output::claim(path, true, Limit::LARGE, "", |_| true)?.write(bytes)
-}
-
 /// Gives the same text however an editor marked its start and the ends of its lines.
 pub fn to_text(path: &Path, bytes: &[u8]) -> Result<String> {
     let text = str::from_utf8(bytes).map_err(|error| {

@@ -1,4 +1,5 @@
 mod crashes;
+mod full_disk;
 mod mock;
 mod rekeying;
 mod tampering;

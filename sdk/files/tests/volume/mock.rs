@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
+use linux_raw_sys::errno::ENOSPC;
 use veil_files::{Change, Errno, Error, Key, NodeId, Part, StateBytes, Storage, Volume};
 
 pub const KEY: Key = [7; 32];
@@ -29,6 +30,8 @@ pub struct Mock {
     pub open: BTreeSet<NodeId>,
     /// How many more calls that change something will succeed.
     pub steps_left: usize,
+    /// How many bytes the disk has for all parts together.
+    pub capacity: usize,
     random: Rng,
 }
 
@@ -41,12 +44,20 @@ impl Mock {
             state: [0; 64],
             open: BTreeSet::new(),
             steps_left: usize::MAX,
+            capacity: usize::MAX,
             random: Rng::with_seed(seed),
         }
     }
 
     pub fn parts(&self) -> Vec<Part> {
         self.names.keys().copied().collect()
+    }
+
+    pub fn used(&self) -> usize {
+        self.names
+            .values()
+            .map(|&it| self.files[it].cached.len())
+            .sum()
     }
 
     pub fn bytes(&mut self, part: Part) -> &mut Vec<u8> {
@@ -107,8 +118,13 @@ impl Storage for Mock {
 
     fn write(&mut self, part: Part, offset: u64, from: &[u8]) -> Result<(), Errno> {
         self.step()?;
+        let room = self.capacity.saturating_sub(self.used());
         let (bytes, start) = (self.bytes(part), offset as usize);
-        bytes.extend(vec![0; (start + from.len()).saturating_sub(bytes.len())]);
+        let growth = (start + from.len()).saturating_sub(bytes.len());
+        if growth > room {
+            return Err(ENOSPC);
+        }
+        bytes.extend(vec![0; growth]);
         bytes[start..][..from.len()].copy_from_slice(from);
         Ok(())
     }
@@ -123,6 +139,11 @@ impl Storage for Mock {
         self.step()?;
         self.names.remove(&part);
         Ok(())
+    }
+
+    fn has_parts(&mut self) -> Result<bool, Errno> {
+        let mut names = self.names.keys().map(Part::to_string);
+        Ok(names.any(|it| Part::is_lasting(it.as_bytes())))
     }
 
     fn replace_index(&mut self) -> Result<(), Errno> {

@@ -2,7 +2,7 @@
 
 use veil_files::{Change, Error, Part, State, StateBytes, Storage, Volume};
 
-use crate::mock::{KEY, Mock, process, put, reopen};
+use crate::mock::{FILE, KEY, Mock, process, put, reopen};
 
 const SECRET: &[u8] = b"attack at dawn";
 
@@ -36,7 +36,8 @@ fn neither_contents_nor_names_are_stored_in_the_clear() {
 fn every_changed_cut_or_removed_part_is_detected() {
     let (mut mock, _) = filled();
     for part in mock.parts() {
-        let size = mock.bytes(part).len();
+        // The zeros that end the journal hold nothing.
+        let size = 1 + mock.bytes(part).iter().rposition(|&it| it != 0).unwrap();
         let check = |mut changed: Mock| match (part, reopen(&mut changed)) {
             (Part::Journal, result) => assert_eq!(result, Err(Error::RolledBack)),
             (Part::Index, Err(Error::UnknownVersion(_))) => {}
@@ -50,6 +51,23 @@ fn every_changed_cut_or_removed_part_is_detected() {
             check(cut);
         }
     }
+}
+
+#[test]
+fn a_folder_that_has_lost_its_index_is_not_an_empty_directory() {
+    let (mut mock, [first, second]) = filled();
+    process().checkpoint(&mut mock).unwrap();
+    for kept in [Part::Index, Part::Journal, first, second] {
+        let mut left = Mock::new(1);
+        left.bytes(kept);
+        let create = Change::Create(b"new", FILE);
+        let refused = process().change(&mut left, create, 0);
+        assert_eq!(refused, Err(Error::Damaged(Part::Index)), "{kept}");
+        assert_eq!((left.parts(), left.used()), (vec![kept], 0));
+    }
+    let mut never_finished = Mock::new(1);
+    never_finished.bytes(Part::NewIndex).push(1);
+    assert_eq!(reopen(&mut never_finished), Ok([].into()));
 }
 
 #[test]

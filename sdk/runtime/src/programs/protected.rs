@@ -168,7 +168,7 @@ impl Directory<'_> {
     }
 }
 
-/// Leaves no journal behind, whose end could be cut unnoticed by a VM that has no state.
+/// Leaves no records in the journal, whose end could be cut unnoticed by a VM that has no state.
 pub fn exiting() {
     for (&index, mounted) in VOLUMES.lock().iter_mut() {
         if mounted.writer == Some(PROCESS.get()) {

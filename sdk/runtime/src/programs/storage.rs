@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::linux::{self, File};
 use super::locks;
-use crate::errno::{EACCES, ENOENT, EROFS, Result};
+use crate::errno::{EACCES, EIO, ENOENT, EROFS, Result};
 use crate::forward::{self, Arg};
 use crate::{gate, random};
 
@@ -106,6 +106,30 @@ impl Storage for Folder {
         match linux::on_path(__NR_unlink, &self.path(part), [0; 2]) {
             Ok(_) | Err(ENOENT) => Ok(()),
             Err(error) => stored(Err(error)),
+        }
+    }
+
+    fn has_parts(&mut self) -> Stored<bool> {
+        /// Where a `linux_dirent64` has its length and its name.
+        const LENGTH: usize = 16;
+        const NAME: usize = 19;
+        self.recent = None;
+        let folder = stored(self.open_itself(O_CLOEXEC))?;
+        let mut page = [0; 1024];
+        loop {
+            let [file, room] = [folder.descriptor().into(), page.len() as u64].map(Arg::Value);
+            let listed = forward::own(__NR_getdents64, &mut [file, Arg::Out(&mut page), room]);
+            let mut entries = page.get(..stored(listed)? as usize).unwrap_or_default();
+            if entries.is_empty() {
+                return Ok(false);
+            }
+            while let Some(&[low, high]) = entries.get(LENGTH..LENGTH + 2) {
+                let entry = entries.split_off(..usize::from(u16::from_le_bytes([low, high])));
+                let name = entry.and_then(|it| it.get(NAME..)?.split(|&it| it == 0).next());
+                if Part::is_lasting(name.ok_or(EIO.0)?) {
+                    return Ok(true);
+                }
+            }
         }
     }
 

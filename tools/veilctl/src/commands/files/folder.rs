@@ -5,14 +5,15 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-use linux_raw_sys::errno::EIO;
+use anyhow::{Context, Result, anyhow, ensure};
+use linux_raw_sys::errno::{EDQUOT, EIO, ENOSPC};
 use linux_raw_sys::general::{O_NOFOLLOW, O_NONBLOCK};
 use veil_files::{Errno, Error, Key, NodeId, Part, State, StateBytes, Storage, Volume};
 use zeroize::Zeroizing;
 
+use super::directory::{Directory, shown};
 use super::state;
-use crate::files;
+use crate::files::Limit;
 
 #[derive(clap::Args)]
 pub struct FolderOptions {
@@ -23,9 +24,19 @@ pub struct FolderOptions {
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
 
-    /// Refuse a directory that is older than this state; a change updates the file, or makes it
+    /// Refuse a directory that is older than this state; a change updates the file
     #[arg(long, value_name = "FILE")]
     state: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct ChangeOptions {
+    #[command(flatten)]
+    options: FolderOptions,
+
+    /// Take the directory as it is if the state file is missing, and make that
+    #[arg(long, requires = "state")]
+    new_state: bool,
 }
 
 pub struct Folder {
@@ -36,33 +47,54 @@ pub struct Folder {
 }
 
 impl FolderOptions {
-    pub fn open(&self) -> Result<(Volume, Folder)> {
-        self.open_with(self.state.as_deref())
+    pub fn open(&self) -> Result<Directory> {
+        let state = self.state.as_deref().map(state::read).transpose()?;
+        Folder::new(&self.folder, state)?.open_with(&*read_key(&self.key)?)
+    }
+}
+
+impl ChangeOptions {
+    pub fn folder(&self) -> &Path {
+        &self.options.folder
     }
 
-    /// Has `work` change the directory, which is made if need be.
-    pub fn change(&self, work: impl FnOnce(&mut Volume, &mut Folder) -> Result<()>) -> Result<()> {
-        fs::create_dir_all(&self.folder)
-            .with_context(|| format!("cannot create {}", self.folder.display()))?;
-        let known = self.state.as_deref().filter(|file| file.exists());
-        let (mut volume, mut folder) = self.open_with(known)?;
-        work(&mut volume, &mut folder)?;
-        let stored = volume.checkpoint(&mut folder);
-        stored.map_err(|error| explain(&self.folder, error))?;
-        folder.save_state(self.state.as_deref())
-    }
-
-    fn open_with(&self, state: Option<&Path>) -> Result<(Volume, Folder)> {
-        let mut volume = Volume::stored(&*read_key(&self.key)?, false);
-        let mut folder = Folder::new(&self.folder, state.map(state::read).transpose()?)?;
-        let root = volume.find(&mut folder, b"");
-        root.map_err(|error| explain(&self.folder, error))?;
-        Ok((volume, folder))
+    /// Has `work` change the directory, and then updates the state file.
+    pub fn change(
+        &self,
+        may_create: bool,
+        work: impl FnOnce(&mut Directory) -> Result<()>,
+    ) -> Result<()> {
+        let (path, file) = (self.folder(), self.options.state.as_deref());
+        let key = read_key(&self.options.key)?;
+        let known = file.filter(|it| it.exists()).map(state::read).transpose()?;
+        if may_create && known.is_none() {
+            fs::create_dir_all(path)
+                .with_context(|| format!("cannot create {}", path.display()))?;
+        }
+        let output = file.map(|it| state::claim(it, false)).transpose()?;
+        let mut directory = Folder::new(path, known)?.open_with(&key)?;
+        if let (Some(file), None) = (file, known) {
+            ensure!(
+                self.new_state || directory.folder.present_state() == State::origin(),
+                "there is no {} to check {} against; --new-state takes the directory as it is",
+                file.display(),
+                path.display()
+            );
+        }
+        work(&mut directory)?;
+        let Directory { volume, folder } = &mut directory;
+        let stored = match volume.checkpoint(folder) {
+            // The journal has every change.
+            Err(Error::Errno(ENOSPC | EDQUOT)) => volume.sync(folder),
+            stored => stored,
+        };
+        stored.map_err(|error| explain(path, error))?;
+        output.map_or(Ok(()), |it| state::write(it, folder.present_state()))
     }
 }
 
 pub fn read_key(file: &Path) -> Result<Zeroizing<Key>> {
-    let bytes = Zeroizing::new(files::Limit::KEY.read(file)?);
+    let bytes = Zeroizing::new(Limit::KEY.read(file)?);
     let key = bytes.as_slice().try_into().map_err(|_| {
         let name = file.display();
         anyhow!("{name} is not a key from `veilctl files new-key`, which has 32 bytes")
@@ -75,8 +107,7 @@ pub fn explain(name: &Path, error: Error) -> anyhow::Error {
         Error::Errno(errno) => anyhow!(io::Error::from_raw_os_error(errno as i32)),
         other => anyhow!(other),
     };
-    let name = name.as_os_str().as_encoded_bytes();
-    error.context(veil_verifier::printable(name))
+    error.context(shown(name))
 }
 
 fn errno(error: io::Error) -> Errno {
@@ -94,11 +125,18 @@ impl Folder {
         })
     }
 
-    pub fn save_state(&self, file: Option<&Path>) -> Result<()> {
-        match (file, State::from_bytes(&self.state)) {
-            (Some(file), Some(state)) => state::write(file, state),
-            _ => Ok(()),
-        }
+    fn open_with(mut self, key: &Key) -> Result<Directory> {
+        let mut volume = Volume::stored(key, false);
+        let root = volume.find(&mut self, b"");
+        root.map_err(|error| explain(&self.path, error))?;
+        Ok(Directory {
+            volume,
+            folder: self,
+        })
+    }
+
+    pub fn present_state(&self) -> State {
+        State::from_bytes(&self.state).unwrap_or_else(State::origin)
     }
 
     fn place(&self, part: Part) -> PathBuf {
@@ -141,6 +179,15 @@ impl Storage for Folder {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(errno(error)),
             _ => Ok(()),
         }
+    }
+
+    fn has_parts(&mut self) -> Result<bool, Errno> {
+        for entry in fs::read_dir(&self.path).map_err(errno)? {
+            if Part::is_lasting(entry.map_err(errno)?.file_name().as_encoded_bytes()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn replace_index(&mut self) -> Result<(), Errno> {

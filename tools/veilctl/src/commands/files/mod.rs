@@ -1,10 +1,12 @@
 //! Protected directories, from the owner's side.
 
+mod directory;
 mod folder;
+mod get;
 mod holder;
+mod put;
 mod rekey;
 mod state;
-mod transfer;
 
 use std::path::PathBuf;
 
@@ -15,7 +17,7 @@ use zeroize::Zeroizing;
 use super::say;
 use crate::files;
 use crate::project::ProjectOptions;
-use folder::FolderOptions;
+use folder::{ChangeOptions, FolderOptions};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,7 +26,7 @@ pub enum Command {
     /// Encrypt a file, or a whole directory, into a protected directory
     Put {
         #[command(flatten)]
-        folder: FolderOptions,
+        folder: ChangeOptions,
         /// What to encrypt; - for standard input
         source: PathBuf,
         /// Its path in the protected directory; by default its own name
@@ -38,6 +40,9 @@ pub enum Command {
         name: PathBuf,
         /// Where to write it; by default standard output
         destination: Option<PathBuf>,
+        /// Replace files that are there
+        #[arg(long)]
+        force: bool,
     },
     /// List all files, with their sizes
     List {
@@ -50,13 +55,19 @@ pub enum Command {
     /// Remove a file, or an empty directory
     Remove {
         #[command(flatten)]
-        folder: FolderOptions,
+        folder: ChangeOptions,
         name: PathBuf,
     },
     /// Move a protected directory, or sealed data, to another key, as after an upgrade
     Rekey(rekey::Options),
     /// Fetch a directory's state from a VM, to detect rollback after that VM has ended
-    SaveState(state::Options),
+    SaveState {
+        #[command(flatten)]
+        options: state::Options,
+        /// Replace the file even if the VM's state is not known to descend from it
+        #[arg(long)]
+        force: bool,
+    },
     /// Give a VM a directory's state, before its program starts
     RestoreState(state::Options),
 }
@@ -66,7 +77,7 @@ pub fn run(project: &ProjectOptions, command: &Command) -> Result<()> {
         Command::NewKey { file } => {
             let mut key = Zeroizing::new(Key::default());
             getrandom::fill(&mut *key)?;
-            files::create(file, &*key, files::PRIVATE)?;
+            files::create_key(file, &*key)?;
             say(format_args!("wrote {}", file.display()));
             Ok(())
         }
@@ -74,16 +85,17 @@ pub fn run(project: &ProjectOptions, command: &Command) -> Result<()> {
             folder,
             source,
             name,
-        } => transfer::put(folder, source, name.as_deref()),
+        } => put::run(folder, source, name.as_deref()),
         Command::Get {
             folder,
             name,
             destination,
-        } => transfer::get(folder, name, destination.as_deref()),
-        Command::List { folder, json } => transfer::list(folder, *json),
-        Command::Remove { folder, name } => transfer::remove(folder, name),
+            force,
+        } => get::run(folder, name, destination.as_deref(), *force),
+        Command::List { folder, json } => directory::list(folder, *json),
+        Command::Remove { folder, name } => directory::remove(folder, name),
         Command::Rekey(options) => rekey::run(project, options),
-        Command::SaveState(options) => state::save(project, options),
+        Command::SaveState { options, force } => state::save(project, options, *force),
         Command::RestoreState(options) => state::restore(project, options),
     }
 }

@@ -1,11 +1,9 @@
 //! Moving a protected directory, or a file of sealed data, to another key.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use tempfile::NamedTempFile;
 use veil_abi::enc::identity::{BIND_MEASUREMENT, BIND_SIGNER, Identity, Measurement, ROOT_OWNER};
 use veil_abi::enc::inside::Name;
 use veil_abi::enc::sdk::SEAL_OVERHEAD;
@@ -18,7 +16,7 @@ use super::holder::{Holder, Root, measured_as};
 use super::state;
 use crate::commands::enclave::parse_measurement;
 use crate::commands::say;
-use crate::files;
+use crate::files::{Limit, Output};
 use crate::project::{Project, ProjectOptions};
 use crate::sealing_root::SEALING_ROOT_FILE;
 
@@ -171,7 +169,9 @@ impl Job<'_> {
                 Ok(_) => volume.rekey(&mut folder, &new).map(|()| true),
             };
             let moved = moved.map_err(|error| explain(path, error))?;
-            folder.save_state(state_file)?;
+            if let Some(file) = state_file {
+                state::write(state::claim(file, false)?, folder.present_state())?;
+            }
             return Ok(moved);
         }
         bail!("{shown}: {WRONG_KEY}. Check the old key, the directory's name and the root")
@@ -180,15 +180,10 @@ impl Job<'_> {
     /// Returns false if an earlier run had moved it.
     fn move_sealed(&self, metadata: &fs::Metadata) -> Result<bool> {
         let (options, shown) = (self.options, self.options.path.display());
-        let limit = sealed::MAX_DATA + SEAL_OVERHEAD as u64;
+        let limit = Limit::new("sealed data", sealed::MAX_DATA + SEAL_OVERHEAD as u64);
         let neither = || format!("{shown} is neither a protected directory nor sealed data");
         ensure!(metadata.is_file(), neither());
-        ensure!(
-            metadata.len() <= limit,
-            "{}, which has at most {limit} bytes",
-            neither()
-        );
-        let mut bytes = Zeroizing::new(files::read(&options.path)?);
+        let mut bytes = Zeroizing::new(limit.read(&options.path)?);
         let mut request = sealed::request(&bytes).with_context(neither)?;
         let (Some(to), None, None) = (&self.to, &options.old.from_key, &options.state) else {
             bail!("{shown} is sealed data, which takes no --from-key, --to-key or --state");
@@ -211,8 +206,8 @@ impl Job<'_> {
             getrandom::fill(&mut request.salt)?;
             let key = self.root.derive(&to.identity, &request)?;
             let key = key.context("it is sealed to a signer, and the new manifest has none")?;
-            replace(&options.path, metadata, &sealed::seal(request, &key, data))
-                .with_context(|| format!("cannot write {shown}"))?;
+            let output = Output::claim(&options.path, true, limit, "sealed data", |_| true)?;
+            output.write(&sealed::seal(request, &key, data))?;
             return Ok(true);
         }
         bail!("{shown}: {WRONG_KEY}. Check the old measurement and the root")
@@ -224,16 +219,4 @@ fn padded(name: &str) -> Result<Name> {
     let room = padded.get_mut(..name.len());
     (room.context("a directory's name has at most 32 bytes")?).copy_from_slice(name.as_bytes());
     Ok(padded)
-}
-
-/// This may be the only copy, so the new one is on the disk before it takes the old one's place.
-fn replace(path: &Path, old: &fs::Metadata, bytes: &[u8]) -> Result<()> {
-    let path = path.canonicalize()?;
-    let folder = path.parent().expect("a file lies in a folder");
-    let mut file = NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().set_permissions(old.permissions())?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(File::open(folder)?.sync_all()?)
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
 use veil_abi::call::SERVICE_ENC;
 use veil_abi::enc::owner::{Addressee, OWNER_READ_STATE, OWNER_SET_STATE};
 use veil_files::{State, StateBytes};
@@ -14,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::holder::choose_directory;
 use crate::commands::enclave::Prediction;
 use crate::commands::say;
-use crate::files;
+use crate::files::{self, Limit, Output};
 use crate::project::ProjectOptions;
 use crate::target::{Patience, TargetOptions, Vm};
 
@@ -61,27 +62,73 @@ fn fetch(connection: &mut Connection, addressee: &Addressee) -> Result<Option<St
     Ok(State::from_bytes(bytes.context("the VM gave no state")?))
 }
 
-pub fn read(file: &Path) -> Result<State> {
+fn set(connection: &mut Connection, addressee: &Addressee, state: State) -> Result<()> {
+    let request = [addressee.as_bytes(), &state.to_bytes()].concat();
+    connection.call(SERVICE_ENC, OWNER_SET_STATE, &request)?;
+    Ok(())
+}
+
+/// Where the owner notes in VMPL1 that this VM's directory has passed through `past`, which is a
+/// state or a whole line. No enclave can have this measurement, so only the owner can write there.
+fn note(directory: &Addressee, past: &[u8]) -> Addressee {
+    let hash = Sha256::new_with_prefix("veil/v1/files/past").chain_update(directory.as_bytes());
+    Addressee {
+        measurement: hash.chain_update(past).finalize().into(),
+        name: directory.name,
+    }
+}
+
+/// Two states of different lines do not show how they are related. But a VM's state only ever moves
+/// to its descendants, so it is enough to know that this VM has had the older one.
+fn descends(vm: &mut Connection, directory: &Addressee, new: State, old: State) -> Result<bool> {
+    Ok(old == State::origin()
+        || new.follows(&old)
+        || fetch(vm, &note(directory, &old.to_bytes()))?.is_some()
+        || fetch(vm, &note(directory, &old.line()))?.is_some())
+}
+
+fn parse(text: &str) -> Option<State> {
     let mut bytes: StateBytes = [0; _];
-    let decoded = hex::decode_to_slice(files::read_text(file)?.trim(), &mut bytes);
-    let state = decoded.ok().and_then(|()| State::from_bytes(&bytes));
-    state.with_context(|| format!("{} is not a directory's state", file.display()))
+    hex::decode_to_slice(text.trim(), &mut bytes).ok()?;
+    State::from_bytes(&bytes)
 }
 
-pub fn write(file: &Path, state: State) -> Result<()> {
-    files::replace(file, (hex::encode(state.to_bytes()) + "\n").as_bytes())
+pub fn read(file: &Path) -> Result<State> {
+    parse(&Limit::KEY.read_text(file)?)
+        .with_context(|| format!("{} is not a directory's state", file.display()))
 }
 
-pub fn save(project: &ProjectOptions, options: &Options) -> Result<()> {
+pub fn claim(file: &Path, force: bool) -> Result<Output> {
+    Output::claim(file, force, Limit::KEY, "a directory's state", |old| {
+        files::to_text(file, old).is_ok_and(|text| parse(&text).is_some())
+    })
+}
+
+pub fn write(output: Output, state: State) -> Result<()> {
+    output.write((hex::encode(state.to_bytes()) + "\n").as_bytes())
+}
+
+pub fn save(project: &ProjectOptions, options: &Options, force: bool) -> Result<()> {
     let (addressee, file) = (options.addressee()?, &options.file);
-    let state = fetch(&mut options.connect(project)?, &addressee)?;
+    let output = claim(file, force)?;
+    let mut connection = options.connect(project)?;
+    let state = fetch(&mut connection, &addressee)?;
     let state = state.context("no enclave of this manifest has opened the directory in this VM")?;
-    ensure!(
-        !file.exists() || read(file)?.sequence() <= state.sequence(),
-        "the VM's directory is older than {}: it was rolled back before the VM had a state",
-        file.display()
-    );
-    write(file, state)?;
+    if !force && file.metadata().is_ok_and(|it| it.len() > 0) {
+        ensure!(
+            descends(&mut connection, &addressee, state, read(file)?)?,
+            "the VM's directory is not known to descend from {}, and may be an older copy: use \
+             restore-state before the program starts, or accept this one with --force",
+            file.display()
+        );
+    }
+    write(output, state)?;
+    let past = match state.is_kept_line() {
+        true => note(&addressee, &state.line()),
+        false => note(&addressee, &state.to_bytes()),
+    };
+    // A reader may not write the note. Without it a later save can be refused, but never wrong.
+    let _ = set(&mut connection, &past, State::origin());
     say(format_args!(
         "saved the state at change {}",
         state.sequence()
@@ -90,15 +137,13 @@ pub fn save(project: &ProjectOptions, options: &Options) -> Result<()> {
 }
 
 pub fn restore(project: &ProjectOptions, options: &Options) -> Result<()> {
-    let (addressee, state) = (options.addressee()?, read(&options.file)?.to_bytes());
+    let (addressee, state) = (options.addressee()?, read(&options.file)?);
     let mut connection = options.connect(project)?;
     match fetch(&mut connection, &addressee)? {
-        Some(present) if present.to_bytes() == state => Ok(()),
+        Some(present) if present.to_bytes() == state.to_bytes() => {}
         Some(_) => bail!("the VM has a state for this directory already, and keeps it"),
-        None => {
-            let request = [addressee.as_bytes(), &state].concat();
-            connection.call(SERVICE_ENC, OWNER_SET_STATE, &request)?;
-            Ok(())
-        }
+        None => set(&mut connection, &addressee, state)?,
     }
+    let past = note(&addressee, &state.to_bytes());
+    set(&mut connection, &past, State::origin())
 }

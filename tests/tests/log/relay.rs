@@ -97,10 +97,10 @@ fn follow_takes_a_lying_relay_for_silence() {
     use Meddling::*;
     let vm = Turn::take();
     let cursor = cursor_at_the_end(&vm);
-    // The handshake is two exchanges, and each poll of an idle VM is one.
-    let flaky = follow(&vm, &cursor, [(CutReply, 12); 2]);
-    let impostor = follow(&vm, &cursor, [(CutReply, 3), (AlterReport, 0)]);
-    let only_handshakes = follow(&vm, &cursor, [(CutReply, 3), (CutReply, 2)]);
+    // The handshake is two exchanges, the facts are one, and so is each poll of an idle VM.
+    let flaky = follow(&vm, &cursor, [(CutReply, 13); 2]);
+    let impostor = follow(&vm, &cursor, [(CutReply, 4), (AlterReport, 0)]);
+    let only_handshakes = follow(&vm, &cursor, [(CutReply, 4), (CutReply, 3)]);
     for liar in [impostor, only_handshakes] {
         liar.wait().ends_with(3, "ALARM: the VM has been silent");
     }
@@ -116,8 +116,8 @@ fn a_relay_cannot_hide_a_new_epoch_by_breaking_the_connection() {
     let vm = Turn::take();
     let mut cursor = cursor_at_the_end(&vm);
     cursor["epoch"] = "07".repeat(16).into();
-    // After the handshake come a status, a checkpoint, another status and the first read.
-    let outcome = follow(&vm, &cursor, [(Meddling::CutReply, 5); 2]).wait();
+    // After the handshake and the facts come a status, a checkpoint, another status and the first read.
+    let outcome = follow(&vm, &cursor, [(Meddling::CutReply, 6); 2]).wait();
     outcome.ends_with(3, "ALARM: the VM's epoch has changed");
     assert!(outcome.stderr.contains("were not all fetched"));
 }

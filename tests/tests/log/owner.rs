@@ -58,15 +58,15 @@ fn a_trimming_fetch_survives_kills_and_a_meddling_relay() {
     let mut events = per_round * (rounds as usize + 1);
     assert_all_is_archived(&vm, events);
 
-    // After the handshake's two exchanges come the status, a read, the checkpoint and the trim.
+    // After the handshake and the facts come the status, a read, the checkpoint and the trim.
     use Meddling::*;
     for (how, exchange) in [
-        (ReplayRequest, 3),
-        (CutReply, 3),
-        (ReplayReply, 4),
-        (ReorderRequest, 4),
-        (CutRequest, 5),
-        (CutReply, 5),
+        (ReplayRequest, 4),
+        (CutReply, 4),
+        (ReplayReply, 5),
+        (ReorderRequest, 5),
+        (CutRequest, 6),
+        (CutReply, 6),
     ] {
         add_events(&vm, 10);
         events += 10;

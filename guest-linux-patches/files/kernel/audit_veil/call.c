@@ -39,24 +39,18 @@ static void use_context(struct audit_context *ctx, int number)
 	ktime_get_coarse_real_ts64(&ctx->ctime);
 }
 
-/* Runs after Linux's own hook. If it fails, it has set the call's result. */
-int veil_audit_entry(struct pt_regs *regs, int number)
+static noinline int follow_call(struct audit_context *ctx, struct pt_regs *regs, int number)
 {
-	struct audit_context *ctx = audit_context();
-	struct veil_audit_task *task;
-	struct veil_audit_call *call;
+	struct veil_audit_task *task = &ctx->veil.task;
+	struct veil_audit_call *call = &ctx->veil.call;
 	unsigned long args[6];
 	int error;
 
-	if (!ctx || !veil_audit_active)
-		return 0;
 	if (veil_audit_exempt(ctx, number)) {
 		ctx->context = AUDIT_CTX_UNUSED;
 		return 0;
 	}
 
-	task = &ctx->veil.task;
-	call = &ctx->veil.call;
 	if (veil_audit_is_exec(number)) {
 		if (!uid_eq(current_uid(), GLOBAL_ROOT_UID))
 			task->last_user = current_uid();
@@ -93,6 +87,20 @@ int veil_audit_entry(struct pt_regs *regs, int number)
 		syscall_set_return_value(current, regs, error, 0);
 	}
 	return error;
+}
+
+/* Runs after Linux's own hook. If it fails, it has set the call's result. */
+int veil_audit_entry(struct pt_regs *regs, int number)
+{
+	struct audit_context *ctx = audit_context();
+
+	if (!ctx || !veil_audit_active)
+		return 0;
+	/* Every system call comes here, and most concern no rule. */
+	if (ctx->dummy && !audit_n_rules && !veil_audit_may_be_measured(ctx, number) &&
+	    !veil_audit_is_exec(number) && !READ_ONCE(veil_audit_parked.records))
+		return 0;
+	return follow_call(ctx, regs, number);
 }
 
 /* The rules judge the runtime's claim as they would a call of execve() by this task. */
@@ -171,7 +179,7 @@ void veil_audit_result(struct audit_context *ctx)
 }
 
 /* The call is over, and its task holds no lock. */
-void veil_audit_finish(struct audit_context *ctx)
+void __veil_audit_finish(struct audit_context *ctx)
 {
 	struct veil_audit_call call = ctx->veil.call;
 	bool may_wait = !(current->flags & PF_EXITING);

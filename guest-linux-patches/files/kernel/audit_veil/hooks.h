@@ -45,7 +45,13 @@ void veil_audit_object(struct audit_context *ctx, const struct dentry *created);
 int veil_audit_address(struct audit_context *ctx);
 void veil_audit_module(struct audit_context *ctx, const char *name);
 void veil_audit_result(struct audit_context *ctx);
-void veil_audit_finish(struct audit_context *ctx);
+void __veil_audit_finish(struct audit_context *ctx);
+
+static inline void veil_audit_finish(struct audit_context *ctx)
+{
+	if (!ctx->dummy || ctx->veil.call.parked || ctx->veil.call.moved)
+		__veil_audit_finish(ctx);
+}
 
 #else
 

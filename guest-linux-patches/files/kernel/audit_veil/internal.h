@@ -31,6 +31,8 @@ void veil_audit_last_hand_over(bool panicking, struct veil_log_loss *left);
 void veil_audit_report(const struct veil_log_report *report);
 
 /* room.c */
+extern struct veil_log_loss veil_audit_parked;
+
 bool veil_audit_has_room(void);
 bool veil_audit_is_overrun(void);
 int veil_audit_wait_for_room(void);
@@ -53,8 +55,15 @@ extern bool veil_audit_closing;
 /* rules.c */
 extern struct list_head veil_audit_rules[AUDIT_NR_FILTERS];
 extern bool veil_audit_has_rules;
+extern DECLARE_BITMAP(veil_audit_followed, NR_syscalls);
 
-bool veil_audit_may_be_measured(const struct audit_context *ctx, int number);
+static inline bool veil_audit_may_be_measured(const struct audit_context *ctx, int number)
+{
+	const struct audit_krule *rule = ctx->veil.task.rule;
+
+	return ((unsigned int)number < NR_syscalls && test_bit(number, veil_audit_followed)) ||
+	       (rule && rule->action == AUDIT_ALWAYS);
+}
 
 /* watch.c */
 extern unsigned int veil_audit_watches;

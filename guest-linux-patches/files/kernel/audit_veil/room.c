@@ -58,14 +58,15 @@ static struct {
 	/* The capacity, less the margin. */
 	u64 limit;
 	u64 trimmed;
-	/* What all shares have parked. */
-	struct veil_log_loss parked;
 	/* Dropped here, and not reported yet. */
 	struct veil_log_loss dropped;
 	bool reported_used_up;
 	unsigned int count;
 	struct share shares[SHARES];
 } room;
+
+/* What all shares have parked. */
+struct veil_log_loss veil_audit_parked;
 
 static DEFINE_RAW_SPINLOCK(room_lock);
 static DECLARE_WAIT_QUEUE_HEAD(room_wait);
@@ -135,7 +136,7 @@ static void charge(struct share *share, u32 cost)
 bool veil_audit_has_room(void)
 {
 	/* No user can be past their share of a store that is less than two thirds full. */
-	if (likely(3 * taken() < 2 * room.limit && !READ_ONCE(room.parked.records)) ||
+	if (likely(3 * taken() < 2 * room.limit && !READ_ONCE(veil_audit_parked.records)) ||
 	    policy_is(VEIL_LOG_FULL_DROP))
 		return true;
 
@@ -233,8 +234,8 @@ static void forget_parked(struct share *share, struct parked *parked)
 	scoped_guard(raw_spinlock_irqsave, &room_lock) {
 		list_del(&parked->list);
 		WRITE_ONCE(share->parked_size, share->parked_size - size_of(parked));
-		WRITE_ONCE(room.parked.records, room.parked.records - 1);
-		room.parked.events -= !!(parked->entry.flags & VEIL_LOG_FLAG_EVENT);
+		WRITE_ONCE(veil_audit_parked.records, veil_audit_parked.records - 1);
+		veil_audit_parked.events -= !!(parked->entry.flags & VEIL_LOG_FLAG_EVENT);
 	}
 	kvfree(parked);
 }
@@ -277,7 +278,7 @@ static void park(const struct veil_log_entry *entry, const char *text, gfp_t gfp
 	share = current_share();
 	list_add_tail(&parked->list, &share->parked);
 	WRITE_ONCE(share->parked_size, share->parked_size + size_of(parked));
-	veil_audit_count(&room.parked, entry);
+	veil_audit_count(&veil_audit_parked, entry);
 }
 
 enum fate { QUEUE, PARK, DROP };
@@ -412,7 +413,7 @@ void veil_audit_report_room(void)
 /* Adds what will never be stored now that Linux ends. It takes no lock, as Linux may panic. */
 void veil_audit_count_unstored(struct veil_log_loss *loss)
 {
-	loss->records += room.parked.records + room.dropped.records;
-	loss->events += room.parked.events + room.dropped.events;
+	loss->records += veil_audit_parked.records + room.dropped.records;
+	loss->events += veil_audit_parked.events + room.dropped.events;
 	room.dropped = (struct veil_log_loss){};
 }

@@ -19,15 +19,8 @@
 struct list_head veil_audit_rules[AUDIT_NR_FILTERS];
 bool veil_audit_has_rules __ro_after_init;
 
-/* Its mask has the calls that need an audit context. All others stay as cheap as with no rules. */
-static struct audit_krule followed __ro_after_init;
-
-bool veil_audit_may_be_measured(const struct audit_context *ctx, int number)
-{
-	const struct audit_krule *rule = ctx->veil.task.rule;
-
-	return audit_in_mask(&followed, number) || (rule && rule->action == AUDIT_ALWAYS);
-}
+/* The calls that need an audit context. All others stay as cheap as with no rules. */
+DECLARE_BITMAP(veil_audit_followed, NR_syscalls) __ro_after_init;
 
 /*
  * The call has reached a file, whose name it is about to change if @changes.
@@ -77,7 +70,7 @@ static bool __init may_access(int number, u32 permissions)
 
 static void __init follow(int number)
 {
-	followed.mask[AUDIT_WORD(number)] |= AUDIT_BIT(number);
+	__set_bit(number, veil_audit_followed);
 }
 
 /* A watch names all calls, though its permissions leave few. */

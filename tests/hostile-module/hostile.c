@@ -431,7 +431,16 @@ static const struct proc_ops hostile_ops = {
 /* There is no exit: a test may leave the pages in a state that Linux must never touch. */
 static int __init hostile_init(void)
 {
+	struct page *used[8];
+
+	/* The first blocks to come were freed last, and earlier use may have split their entries. */
+	for (int i = 0; i < ARRAY_SIZE(used); i++)
+		used[i] = alloc_pages(GFP_KERNEL | __GFP_NOWARN, OWN_ORDER);
 	own = (void *)__get_free_pages(GFP_KERNEL | __GFP_ZERO, OWN_ORDER);
+	for (int i = 0; i < ARRAY_SIZE(used); i++) {
+		if (used[i])
+			__free_pages(used[i], OWN_ORDER);
+	}
 	if (!own)
 		return -ENOMEM;
 

@@ -401,7 +401,7 @@ fn a_malformed_block_gets_a_code_and_a_switch_with_no_call_does_nothing() {
     let log = vm.veilctl(["log", "fetch"]).success();
     assert!(log.contains("op=refused cpu=0 service=77"), "{log}");
     assert!(
-        log.contains(" total=3\n"),
+        log.contains(" total=3 uid=0 pid="),
         "each of the first is told: {log}"
     );
 }

@@ -82,7 +82,7 @@ pub fn an_intruder_hides_nothing_behind_a_flood() {
         ];
         vm.project().veilctl(arguments).success()
     };
-    assert!(offline("verify").contains("lost nothing"));
+    assert!(offline("verify").contains("lost       nothing"));
     let log = offline("show");
     let deeds = log.lines().filter(|it| it.starts_with("type=EXECVE"));
     let deeds = deeds.filter_map(|it| it.split_once(" a1=\"deed-")?.1.strip_suffix('"'));

@@ -12,7 +12,7 @@ use crate::machine::Machine;
 
 pub mod sync {
     pub mod atomic {
-        pub use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+        pub use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering};
 
         use crate::machine::Machine;
 

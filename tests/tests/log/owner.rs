@@ -159,7 +159,8 @@ fn a_reader_fetches_but_only_the_owner_trims() {
 
 #[test]
 fn follow_waits_for_a_vm_and_tells_of_silence_changed_rules_and_each_kind_of_end() {
-    let (project, port) = (Project::new(), free_port().to_string());
+    // Under rules, one follower could trim this test's own commands before another has them.
+    let (project, port) = (Project::new().with_rules(""), free_port().to_string());
     let address = format!("127.0.0.1:{port}");
     let follow = |project: &Project, options: &[&str]| {
         let target = ["log", "follow", "--connect", &address, "--trust-emulator"];

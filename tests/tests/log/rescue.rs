@@ -107,7 +107,7 @@ fn linux_cannot_make_the_host_discard_the_store() {
     let vm = boot(&["log.size=1M"], &["--hold"]);
     vm.sh(&format!("{AUDIT_EXECVE} && /bin/true kept && auditctl -D"))
         .success();
-    let before = vm.veilctl(["log", "fetch"]).success();
+    let before = crate::fetch_all(&vm);
     let hostile = Hostile::load(&vm);
     let memory = hostile.service_memory();
     let is_refusal = |reply: &str| u64::from_str_radix(reply, 16).unwrap() >> 32 != 0;

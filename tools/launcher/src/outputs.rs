@@ -6,6 +6,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use rustix::fs::{Access, access};
 
 /// A foreign image may print anything, so the file gets a first line to be known by.
 const CONSOLE_HEADING: &str = "veil: the console of a VM\n";
@@ -30,7 +31,7 @@ pub fn check_stats(path: &Path, force: bool) -> Result<()> {
     for path in [path, &path.with_added_extension("partial")] {
         match fs::symlink_metadata(path) {
             Ok(it) => ensure!(it.is_file(), "{} is not a regular file", path.display()),
-            Err(_) => File::create_new(path).and_then(|_| fs::remove_file(path))?,
+            Err(_) => access(path.with_file_name("."), Access::WRITE_OK)?,
         }
         check_start(path, force, STATS_START, "a VM's counts")?;
     }

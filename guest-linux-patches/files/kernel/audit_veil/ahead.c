@@ -81,18 +81,16 @@ static bool matches(struct audit_context *ctx, enum veil_audit_stage stage,
 static int wait_for_room(struct audit_context *ctx)
 {
 	char keys[VEIL_KEYS_SIZE];
-	int number;
 
 	if (likely(veil_audit_has_room()))
 		return 0;
-	number = veil_audit_shares_serial(ctx) ? veil_audit_native_call(ctx) : -1;
 	/* A full store must not keep the machine from going down. The margin has room for this. */
-	if (number == __NR_reboot && has_capability_noaudit(current, CAP_SYS_BOOT))
+	if (veil_audit_in_call(ctx) && veil_audit_native_call(ctx) == __NR_reboot &&
+	    has_capability_noaudit(current, CAP_SYS_BOOT))
 		return 0;
 
-	/* An exec may match by the identity that it gains, and its result may be huge. */
-	if (ctx->veil.call.selected || veil_audit_is_exec(number) ||
-	    matches(ctx, VEIL_STAGE_EVER, NULL, keys) || veil_audit_is_overrun())
+	if (ctx->veil.call.selected || matches(ctx, VEIL_STAGE_EVER, NULL, keys) ||
+	    veil_audit_is_overrun())
 		return veil_audit_wait_for_room();
 	return 0;
 }

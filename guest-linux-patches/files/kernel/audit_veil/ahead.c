@@ -246,7 +246,7 @@ int veil_audit_admit(struct audit_context *ctx)
 /* Runs before @name joins the context's list. */
 void veil_audit_path(struct audit_context *ctx, const struct filename *name)
 {
-	/* The kernel's own lookups may hold locks, and are not asked whether they were called off. */
+	/* The kernel's own lookups may hold locks, and cannot be called off. */
 	bool may_fail = name->uptr;
 
 	if (!veil_audit_active || ctx->veil.call.called_off)

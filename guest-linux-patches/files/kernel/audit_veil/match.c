@@ -164,7 +164,8 @@ static bool rule_matches(struct search *search, const struct audit_krule *rule,
 	struct audit_context *ctx = search->ctx;
 
 	if (ctx && !audit_in_mask(rule, ctx->major) &&
-	    !(rule->action == AUDIT_ALWAYS && veil_audit_stands_in(rule, veil_audit_native_call(ctx))))
+	    !(rule->action == AUDIT_ALWAYS &&
+	      veil_audit_stands_in(rule, veil_audit_native_call(ctx))))
 		return false;
 
 	for (int i = 0; i < rule->field_count; i++) {

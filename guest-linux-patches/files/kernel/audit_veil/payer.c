@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Tells whose share of the log pays for what the current task does. No user can choose another's. */
+/* Tells whose share of the log pays for the current task. No user can choose another's. */
 
 #include <linux/capability.h>
 #include <linux/cred.h>

@@ -53,7 +53,7 @@ static bool root_wants(int type)
 	return audit_filter(type, AUDIT_FILTER_EXCLUDE);
 }
 
-/* Returns the AUDIT_TO_ bits, and clears @ctx if the record is to be no part of the call's event. */
+/* Returns the AUDIT_TO_ bits, and clears @ctx if the record is no part of the call's event. */
 u8 veil_audit_readers(struct audit_context **ctx, int type)
 {
 	u8 readers;

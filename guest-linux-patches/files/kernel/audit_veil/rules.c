@@ -52,7 +52,9 @@ static bool __init may_access(int number, u32 permissions)
 		.openat2.flags = O_RDWR,
 	};
 	static struct audit_field field __initdata = { .type = AUDIT_PERM, .op = Audit_equal };
-	static struct audit_krule rule __initdata = { .prio = 1, .field_count = 1, .fields = &field };
+	static struct audit_krule rule __initdata = {
+		.prio = 1, .field_count = 1, .fields = &field,
+	};
 	static const int abis[] __initconst = { AUDIT_ARCH_X86_64, AUDIT_ARCH_I386 };
 	enum audit_state unused;
 

@@ -150,10 +150,6 @@ pub trait Host: Sync {
         Err(Error::NO_CHIP_KEY)
     }
 
-    /// The key at [`Self::sealing_tcb`]. It has no way to fail, so it stops the VM if there is none.
-    #[deprecated = "this key ends with the host's next firmware update: use `sealing_key_at`"]
-    fn sealing_key(&self, label: &str) -> [u8; 32];
-
     /// The attested key, the report that binds it, and the host's certificate table: with these,
     /// anyone can check a signature. None of it is secret.
     fn evidence(&self) -> [&[u8]; 3] {

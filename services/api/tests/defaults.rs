@@ -26,10 +26,6 @@ impl Host for Bare {
         [0; 96]
     }
 
-    fn sealing_key(&self, _: &str) -> [u8; 32] {
-        [0; 32]
-    }
-
     fn announce(&self, _: &Event<'_>) {}
 
     fn halt(&self, _: Reason) {}

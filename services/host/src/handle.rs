@@ -72,14 +72,6 @@ impl<P: Platform> Host for Handle<P> {
         Ok(key)
     }
 
-    fn sealing_key(&self, label: &str) -> [u8; 32] {
-        let key = self.sealing_key_at(label, self.sealing_tcb());
-        key.unwrap_or_else(|_| {
-            let detail = format_args!("{}: sealing is off; use sealing_key_at", self.name);
-            (self.facilities.platform).stop(Reason::ServiceOverstepped, detail)
-        })
-    }
-
     fn evidence(&self) -> [&[u8]; 3] {
         let (key, it) = (
             self.facilities.identity.public_key(),

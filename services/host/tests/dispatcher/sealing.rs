@@ -6,7 +6,6 @@ use veil_test_platform::Failure::{self, Busy, Failed, InvalidParameter};
 use veil_test_platform::{Firmware, Setup};
 
 use crate::probe::{NOTHING, Probe, kind};
-use crate::stop_of;
 
 kind!(Keeper, "keeper", 1, Some(NOTHING));
 
@@ -144,13 +143,4 @@ fn two_callers_both_get_their_keys_from_a_host_that_lets_every_second_request_th
     assert_eq!([OLD, OLDEST].map(|it| boot.key(it)), [Err(Error::BUSY); 2]);
     assert_eq!([OLD, OLDEST].map(|it| boot.key(it)), expected);
     assert_eq!(boot.requests().len(), 5);
-}
-
-#[test]
-#[allow(deprecated, reason = "released services call it")]
-fn the_call_that_cannot_fail_gives_this_boots_key_or_none() {
-    let boot = Boot::at(NEW);
-    assert_eq!(Ok(boot.0.sealing_key("keeper/key")), boot.key(NEW));
-    let off = Boot::with([NEW; 3], BY_VCEK, &[Failed]);
-    assert!(stop_of(|| off.0.sealing_key("keeper/key")).contains("use sealing_key_at"));
 }

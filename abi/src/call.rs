@@ -62,6 +62,7 @@ pub const SERVICE_HOST: u32 = 0;
 pub const SERVICE_LOG: u32 = 1;
 pub const SERVICE_KCI: u32 = 2;
 pub const SERVICE_ENC: u32 = 3;
+pub const SERVICE_HANDOVER: u32 = 4;
 /// Services that are not part of Veil take numbers from here.
 pub const SERVICE_FIRST_CUSTOM: u32 = 0x100;
 
@@ -88,6 +89,7 @@ pub const STATUS_LOG_FULL: u32 = 9;
 pub const STATUS_NO_CHIP_KEY: u32 = 10;
 /// The key is that of a TCB version which this boot does not reach.
 pub const STATUS_NEWER_TCB: u32 = 11;
+pub const STATUS_NOT_FOUND: u32 = 12;
 
 /// Why a call was refused. A refused call has changed nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +107,7 @@ impl Error {
     pub const LOG_FULL: Self = Self(STATUS_LOG_FULL);
     pub const NO_CHIP_KEY: Self = Self(STATUS_NO_CHIP_KEY);
     pub const NEWER_TCB: Self = Self(STATUS_NEWER_TCB);
+    pub const NOT_FOUND: Self = Self(STATUS_NOT_FOUND);
 }
 
 impl core::fmt::Display for Error {
@@ -123,6 +126,7 @@ impl core::fmt::Display for Error {
             }
             Self::NO_CHIP_KEY => "the chip gave no key: restart, with its key unmasked",
             Self::NEWER_TCB => "it was sealed under newer firmware: update the host's, and restart",
+            Self::NOT_FOUND => "the service has nothing of that name",
             Self(status) => return write!(f, "status {status}"),
         })
     }

@@ -10,6 +10,7 @@ pub mod config;
 pub mod device;
 pub mod enc;
 pub mod facts;
+pub mod handover;
 pub mod kci;
 pub mod layout;
 pub mod log;

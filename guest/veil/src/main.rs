@@ -3,6 +3,7 @@
 mod agent;
 mod device;
 mod folders;
+mod handover;
 mod init;
 mod relay;
 mod run;
@@ -32,6 +33,13 @@ enum Command {
     },
     /// Run an unmodified program in an enclave
     Run(run::Options),
+    /// Wait for a secret from the owner, and print it. That works once in each boot
+    Take(handover::TakeOptions),
+    /// Give the owner standard input under a name, which then keeps it for this boot
+    Publish {
+        /// Up to 32 letters, digits, - and _
+        name: String,
+    },
     /// Call a service with standard input as the request, and print its reply
     Call {
         /// A name that `veil status` shows, or a number
@@ -58,6 +66,8 @@ fn main() -> ExitCode {
         Command::Status { json } => print_status(json),
         Command::Call { service, call } => make_call(&service, call),
         Command::Run(options) => return run::run(&options),
+        Command::Take(options) => handover::take(&options),
+        Command::Publish { name } => handover::publish(&name),
         Command::Relay => relay::run(),
         Command::Init { agent } => init::run(agent),
         Command::Agent => init::run_as_service(),

@@ -4,7 +4,7 @@
 #![forbid(unsafe_code)]
 
 #[doc(hidden)]
-pub use {veil_enc, veil_kci, veil_log, veil_service_host};
+pub use {veil_enc, veil_handover, veil_kci, veil_log, veil_service_host};
 
 /// Makes a crate the VMPL1 program, with Veil's own services and then those that are listed.
 #[macro_export]
@@ -14,6 +14,7 @@ macro_rules! services {
             $crate::veil_log::Log,
             $crate::veil_kci::Kci,
             $crate::veil_enc::Enc,
+            $crate::veil_handover::Handover,
             $($service),*
         ];
     };

@@ -40,6 +40,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Verify a running VM, and print its state
     Attest(attest::Options),
+    /// Verify a running VM, and print its ssh host key, as OpenSSH's KnownHostsCommand
+    KnownHosts(commands::known_hosts::Options),
     /// Call a service as the owner: standard input is the request, standard output the reply
     Call(call::Options),
     /// Fetch, follow and verify the protected audit log
@@ -115,6 +117,7 @@ impl Cli {
             Command::Build(options) => build::run(project, &options)?,
             Command::Measure(options) => measure::run(project, &options)?,
             Command::Attest(options) => attest::run(project, &options)?,
+            Command::KnownHosts(options) => commands::known_hosts::run(project, &options)?,
             Command::Call(options) => call::run(project, &options)?,
             Command::Watch(options) => watch::run(project, &options)?,
             Command::Files(command) => commands::files::run(project, &command)?,

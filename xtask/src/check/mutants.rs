@@ -56,6 +56,7 @@ const TESTS: &[(&str, &[Test])] = &[
         &[Host("veil-module"), Host("veil-kci")],
     ),
     ("services/kci/", &[Host("veil-kci")]),
+    ("services/handover/", &[Host("veil-handover")]),
     ("services/formats/", &[Host("veil-log"), Host("veil-enc")]),
     ("services/log/", &[Host("veil-log")]),
 ];

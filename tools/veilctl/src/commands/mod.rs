@@ -8,6 +8,7 @@ pub mod enclave;
 pub mod files;
 pub mod init;
 pub mod key;
+pub mod known_hosts;
 pub mod measure;
 pub mod module;
 pub mod run;

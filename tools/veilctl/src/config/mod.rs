@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use veil_abi::enc::ENC_MEMORY;
+use veil_abi::handover::HANDOVER_MEMORY;
 use veil_abi::kci::KCI_MEMORY;
 use veil_formats::settings::GUEST_HOST_ACCESS;
 use veil_igvm::LaunchDigest;
@@ -21,7 +22,7 @@ use veil_verifier::{KeyService, Tcb, printable};
 pub use self::kci::Kci;
 pub use self::log::{Log, Mode, WhenFull};
 pub use self::overrides::Override;
-pub use self::secret::Secret;
+use self::secret::Secrets;
 pub use self::values::OvmfChoice;
 use self::values::{CommandLine, Parsed, Readers, Settings, Size, Version};
 use crate::files::Limit;
@@ -45,11 +46,13 @@ pub struct Config {
     #[serde(default)]
     pub kci: Kci,
     #[serde(default)]
-    pub enc: Enc,
+    pub enc: Switch,
+    #[serde(default)]
+    pub handover: Switch,
     #[serde(default)]
     pub firmware: Firmware,
     #[serde(default)]
-    pub secret: Vec<Secret>,
+    pub secret: Secrets,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -90,13 +93,14 @@ pub struct Policy {
     pub crls: Vec<PathBuf>,
 }
 
+/// The table of a service that has no other setting.
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Enc {
+pub struct Switch {
     pub enabled: bool,
 }
 
-impl Default for Enc {
+impl Default for Switch {
     fn default() -> Self {
         Self { enabled: true }
     }
@@ -134,6 +138,7 @@ impl Config {
         settings.extend(self.log.settings());
         settings.extend(self.kci.settings());
         settings.push(format!("enc.enabled={}", self.enc.enabled));
+        settings.push(format!("handover.enabled={}", self.handover.enabled));
         settings.extend(
             self.firmware
                 .settings
@@ -145,10 +150,14 @@ impl Config {
     }
 
     pub fn service_memory(&self) -> u64 {
-        let log = if self.log.enabled { self.log.size.0 } else { 0 };
-        let kci = if self.kci.enabled { KCI_MEMORY } else { 0 };
-        let enc = if self.enc.enabled { ENC_MEMORY } else { 0 };
-        self.firmware.memory.0 + log + kci + enc
+        let shares = [
+            (self.log.enabled, self.log.size.0),
+            (self.kci.enabled, KCI_MEMORY),
+            (self.enc.enabled, ENC_MEMORY),
+            (self.handover.enabled, HANDOVER_MEMORY),
+            (true, self.firmware.memory.0),
+        ];
+        shares.iter().filter(|it| it.0).map(|it| it.1).sum()
     }
 
     pub fn service_cpus(&self) -> u32 {

@@ -26,6 +26,7 @@ fn version_1_keeps_its_meaning() {
             "kci.enabled=true",
             &format!("kci.deny={}", "ab".repeat(48)),
             "enc.enabled=true",
+            "handover.enabled=true",
             "counter.name=a b",
             "counter.step=2",
             "other.enabled=false",
@@ -38,7 +39,7 @@ fn version_1_keeps_its_meaning() {
     );
     assert_eq!(
         (config.service_memory(), config.service_cpus()),
-        ((5 << 30) + KCI_MEMORY + ENC_MEMORY + 8192, 1)
+        ((5 << 30) + KCI_MEMORY + ENC_MEMORY + HANDOVER_MEMORY + 8192, 1)
     );
     assert_eq!(config.guest.run, "auditctl -e 1\nexec /srv/start\n");
     assert_eq!(config.keys.readers.0, [Path::new("siem.pub")]);
@@ -80,6 +81,7 @@ fn a_service_that_is_off_takes_nothing() {
         "log.enabled=false",
         "kci.enabled=false",
         "enc.enabled=false",
+        "handover.enabled=false",
     ];
     let config = parse(SAMPLE, &off).unwrap();
     assert_eq!((config.service_memory(), config.service_cpus()), (8192, 0));
@@ -216,4 +218,24 @@ fn a_wrong_override_is_named() {
         );
     }
     assert!("log.mode".parse::<Override>().is_err() && "log..mode=1".parse::<Override>().is_err());
+}
+
+#[test]
+fn a_secret_goes_to_linux_only_if_it_says_so() {
+    let secrets = |tables: &str| parse(&format!("version = 1\nsecret = [{tables}]"), &[]);
+    let for_linux = |name| format!("{{ name = '{name}', linux = true }},");
+    let both = secrets(&(for_linux("a") + "{ name = 'a', enclave = 'm' }"));
+    let enclaves = Vec::from_iter(both.unwrap().secret.0.into_iter().map(|it| it.enclave));
+    assert_eq!(enclaves, [None, Some("m".into())]);
+    let many = (0..33).map(|it| format!("{{ name = '{it}', linux = true }},"));
+    for (tables, cause) in [
+        ("{ name = 'a', file = 'f' }".into(), "either `enclave` or"),
+        ("{ name = 'a', enclave = 'm', linux = true }".into(), "either"),
+        (for_linux("../a"), "letters, digits"),
+        (for_linux("a").repeat(2), "two secrets"),
+        (String::from_iter(many), "at most 32"),
+    ] {
+        let message = secrets(&tables).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
 }

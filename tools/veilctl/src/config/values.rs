@@ -169,7 +169,7 @@ impl Settings {
                 "the setting {key:?} must be named by letters, digits, `.`, `_` and `-`"
             ));
         }
-        if let Some((table @ ("guest" | "kci" | "log"), _)) = key.split_once('.') {
+        if let Some((table @ ("guest" | "handover" | "kci" | "log"), _)) = key.split_once('.') {
             return Err(format!("the setting {key} belongs in the table [{table}]"));
         }
         let text = plain_text(&value).filter(|text| !text.contains(char::is_control));

@@ -4,9 +4,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use veil_abi::call::{Error, Role, SERVICE_ENC};
+use veil_abi::call::{Error, Role, SERVICE_ENC, SERVICE_HANDOVER};
 use veil_abi::enc::inside::Name;
 use veil_abi::enc::owner::*;
+use veil_abi::handover;
 use veil_files::State;
 use veil_verifier::Connection;
 use veil_verifier::Error::Refused;
@@ -68,7 +69,7 @@ pub fn read_secret(file: &Path) -> Result<Zeroizing<Vec<u8>>> {
 
 /// Fails if what an emulator is about to get is one of the project's secrets for hardware.
 pub fn check_not_for_hardware(project: &Project, file: &Path, secret: &[u8]) -> Result<()> {
-    let for_hardware = project.config.secret.iter().flat_map(|it| &it.file);
+    let for_hardware = project.config.secret.0.iter().flat_map(|it| &it.file);
     let mut known = for_hardware.filter_map(|it| read_secret(&project.path(it)).ok());
     ensure!(
         known.all(|it| *it != secret),
@@ -84,6 +85,21 @@ pub fn give_secret(vm: &mut Connection, addressee: &Addressee, secret: &[u8]) ->
     match vm.call(SERVICE_ENC, OWNER_PROVISION, &request) {
         Err(Refused(Error::FULL)) => bail!("the VM has no room for another secret"),
         result => result.map(drop).context("cannot provision the secret"),
+    }
+}
+
+pub fn give_secret_to_linux(vm: &mut Connection, name: &str, secret: &[u8]) -> Result<()> {
+    let padded = handover::parse_name(name).map_err(anyhow::Error::msg)?;
+    let request = Zeroizing::new([&padded[..], secret].concat());
+    let given = vm.call(SERVICE_HANDOVER, handover::OWNER_GIVE, &request);
+    (given.map(drop)).with_context(|| format!("cannot give Linux the secret {name:?}"))
+}
+
+/// Makes a call that takes and gives nothing. An image without the service has no need of it.
+pub fn tell_handover(vm: &mut Connection, call: u32) -> Result<()> {
+    match vm.call(SERVICE_HANDOVER, call, &[]) {
+        Ok(_) | Err(Refused(Error::NO_SERVICE)) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }
 

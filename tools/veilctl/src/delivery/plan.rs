@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use veil_abi::enc::owner::Addressee;
 use veil_log_owner::watch::Node;
 use zeroize::Zeroizing;
@@ -18,34 +18,46 @@ pub struct Plan {
     pub records: Records,
     root: PathBuf,
     pub secrets: Vec<Secret>,
+    /// Which services the project's image has.
+    pub has_enc: bool,
+    pub has_handover: bool,
 }
 
 /// A `[[secret]]` of veil.toml, with its paths resolved.
 #[derive(Clone)]
 pub struct Secret {
-    name: String,
-    enclave: String,
+    pub name: String,
+    /// Nothing stands for Linux.
+    enclave: Option<String>,
     file: Option<PathBuf>,
     emulator_file: Option<PathBuf>,
 }
 
 impl Plan {
-    /// Returns nothing if the project's image has no enclaves.
+    /// Returns nothing if the project's image has no enclaves, and Linux gets no secret.
     pub fn new(project: &Project, name: Node) -> Result<Option<Self>> {
-        if !project.exists() || !project.config.enc.enabled {
+        let config = &project.config;
+        let (has_enc, has_handover) = (config.enc.enabled, config.handover.enabled);
+        let has_any_for_linux = config.secret.0.iter().any(|it| it.enclave.is_none());
+        ensure!(
+            has_handover || !has_any_for_linux,
+            "a secret with `linux = true` needs handover.enabled"
+        );
+        if !project.exists() || !(has_enc || has_any_for_linux) {
             return Ok(None);
         }
         let resolve = |file: &Option<PathBuf>| file.as_ref().map(|it| project.path(it));
         let mut secrets = Vec::new();
-        for secret in &project.config.secret {
+        for secret in (config.secret.0.iter()).filter(|it| has_enc || it.enclave.is_none()) {
             if let Some(file) = resolve(&secret.emulator_file)
                 && let Ok(bytes) = read_secret(&file)
             {
                 check_not_for_hardware(project, &file, &bytes)?;
             }
+            let enclave = resolve(&secret.enclave).map(|it| name_in_project(project, &it));
             secrets.push(Secret {
-                name: secret.name.0.clone(),
-                enclave: name_in_project(project, &project.path(&secret.enclave))?,
+                name: secret.name.clone(),
+                enclave: enclave.transpose()?,
                 file: resolve(&secret.file),
                 emulator_file: resolve(&secret.emulator_file),
             });
@@ -55,6 +67,8 @@ impl Plan {
             records: Records::of(project),
             root: project.path(SEALING_ROOT_FILE),
             secrets,
+            has_enc,
+            has_handover,
         }))
     }
 
@@ -67,7 +81,7 @@ impl Plan {
     pub fn root(&self) -> Option<&Path> {
         let files = [&self.root, &sealing_root::for_emulators(&self.root)];
         let is_there = files.iter().any(|it| it.symlink_metadata().is_ok());
-        is_there.then_some(&self.root)
+        (is_there && self.has_enc).then_some(&self.root)
     }
 
     /// Fails if anything could not be delivered, or no state could be saved.
@@ -85,15 +99,18 @@ impl Plan {
 }
 
 impl Secret {
-    pub fn addressee(&self, approvals: &Approvals) -> Result<Addressee> {
-        let Self { name, enclave, .. } = self;
+    /// Returns nothing for a secret of Linux's.
+    pub fn addressee(&self, approvals: &Approvals) -> Result<Option<Addressee>> {
+        let (name, Some(enclave)) = (&self.name, &self.enclave) else {
+            return Ok(None);
+        };
         let approval = approvals.get(enclave).with_context(|| {
             format!("the secret {name:?}: {enclave} is not approved; see `veilctl enclave approve`")
         })?;
-        Ok(Addressee {
+        Ok(Some(Addressee {
             measurement: approval.measurement,
             name: parse_name(name).map_err(anyhow::Error::msg)?,
-        })
+        }))
     }
 
     pub fn read(&self, machine: Machine) -> Result<Zeroizing<Vec<u8>>> {

@@ -5,13 +5,15 @@ use std::mem;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use veil_abi::call::SERVICE_ENC;
+use veil_abi::call::{SERVICE_ENC, SERVICE_HANDOVER};
 use veil_abi::enc::owner::*;
+use veil_abi::handover;
 use veil_files::{State, StateBytes};
 use veil_log_owner::watch::Kind;
 use veil_verifier::{Connection, Error, printable};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::plan::Secret;
 use super::{Plan, TIMEOUT, calls};
 use crate::records::{self, Approvals, Boots, Cache, Directory, Tenure};
 
@@ -26,8 +28,10 @@ pub struct Visit {
     is_revoked: bool,
     /// As the VM last heard of them.
     approvals: Option<Approvals>,
-    /// The secrets that it has got.
-    given: Vec<Addressee>,
+    /// The secrets that it has got, by their enclaves and names.
+    given: Vec<(Option<Addressee>, String)>,
+    /// Linux has been told that it has all its secrets.
+    is_linux_served: bool,
     has_root: bool,
     /// The VM's count of settled states, as far as they are saved.
     saved: u64,
@@ -61,6 +65,7 @@ impl Visit {
             is_revoked: false,
             approvals: None,
             given: Vec::new(),
+            is_linux_served: false,
             has_root: false,
             saved: 0,
             agreed: HashMap::new(),
@@ -73,7 +78,15 @@ impl Visit {
         Ok(self.vm.call(SERVICE_ENC, call, &request.concat())?)
     }
 
-    fn progress(&mut self) -> Result<Progress> {
+    /// Without enclaves a boot keeps no name and has no states.
+    fn progress(&mut self, plan: &Plan) -> Result<Progress> {
+        if !plan.has_enc {
+            let reply = (self.vm).call(SERVICE_HANDOVER, handover::OWNER_HAS_ENDED, &[])?;
+            return Ok(Progress {
+                has_ended: (reply == [1]).into(),
+                ..Progress::new_zeroed()
+            });
+        }
         let reply = self.call(OWNER_PROGRESS, &[&self.saved.to_le_bytes()])?;
         Progress::read_from_bytes(&reply).map_err(|_| anyhow!("the VM's answer is malformed"))
     }
@@ -85,12 +98,15 @@ impl Visit {
         tenure: &mut Option<Tenure>,
         troubles: &mut Troubles,
     ) -> Result<bool> {
-        let progress = self.progress()?;
+        let progress = self.progress(plan)?;
         let has_ended = progress.has_ended != 0;
         if !self.has_name && !self.give_name(plan, &progress, tenure, troubles)? {
             return Ok(has_ended);
         }
-        let approvals = plan.records.poll_approvals(&mut self.approvals_file)?;
+        let approvals = match plan.has_enc {
+            true => plan.records.poll_approvals(&mut self.approvals_file)?,
+            false => Approvals::default(),
+        };
         if let Some(tenure) = tenure
             .as_ref()
             .filter(|_| self.approvals.as_ref() != Some(&approvals))
@@ -101,14 +117,14 @@ impl Visit {
         if !has_ended {
             self.deliver(plan, &approvals, troubles)?;
         }
-        if self.approvals.replace(approvals).is_none() {
+        if self.approvals.replace(approvals).is_none() && plan.has_enc {
             self.call(OWNER_DELIVERED, &[])?;
         }
         if is_saved && self.saved != progress.settled {
             self.saved = progress.settled;
             if has_ended {
                 // This lets a held VM go, perhaps before it has answered.
-                let _ = self.progress();
+                let _ = self.progress(plan);
             }
         }
         if has_ended {
@@ -147,7 +163,10 @@ impl Visit {
             .is_some_and(|it| it.replaced.contains(&epoch))
         {
             if !mem::replace(&mut self.is_revoked, true) {
-                self.call(OWNER_REVOKE, &[])?;
+                calls::tell_handover(&mut self.vm, handover::OWNER_REVOKE)?;
+                if plan.has_enc {
+                    self.call(OWNER_REVOKE, &[])?;
+                }
             }
             return refuse(format!(
                 "it still answers, though a later boot has the name {name}. It has been told to forget its keys"
@@ -176,7 +195,7 @@ impl Visit {
         };
         // Before the VM gets anything, so that a kill cannot leave it with keys and no record.
         tenure.insert(held).begin(&epoch)?;
-        if !is_named {
+        if !is_named && plan.has_enc {
             self.call(OWNER_NAME, &[&padded])?;
         }
         self.has_name = true;
@@ -252,20 +271,33 @@ impl Visit {
         approvals: &Approvals,
         troubles: &mut Troubles,
     ) -> Result<()> {
+        let mut has_linux_all = true;
         for secret in &plan.secrets {
-            let mut give = || {
-                let addressee = secret.addressee(approvals)?;
-                if !self.given.contains(&addressee) {
-                    let bytes = secret.read(calls::machine(&self.vm))?;
-                    calls::give_secret(&mut self.vm, &addressee, &bytes)?;
-                    self.given.push(addressee);
-                }
-                Ok(())
+            let Some(addressee) = note(secret.addressee(approvals), troubles)? else {
+                continue;
             };
-            note(give(), troubles)?;
+            let given = note(self.give(secret, addressee), troubles)?;
+            has_linux_all &= given.is_some() || addressee.is_some();
+        }
+        if has_linux_all && plan.has_handover && !self.is_linux_served {
+            calls::tell_handover(&mut self.vm, handover::OWNER_DELIVERED)?;
+            self.is_linux_served = true;
         }
         if let Some(root) = plan.root().filter(|_| !self.has_root) {
             self.has_root = note(calls::give_root(&mut self.vm, root), troubles)?.is_some();
+        }
+        Ok(())
+    }
+
+    fn give(&mut self, secret: &Secret, addressee: Option<Addressee>) -> Result<()> {
+        let item = (addressee, secret.name.clone());
+        if !self.given.contains(&item) {
+            let bytes = secret.read(calls::machine(&self.vm))?;
+            match &addressee {
+                Some(enclave) => calls::give_secret(&mut self.vm, enclave, &bytes)?,
+                None => calls::give_secret_to_linux(&mut self.vm, &secret.name, &bytes)?,
+            }
+            self.given.push(item);
         }
         Ok(())
     }

@@ -44,7 +44,7 @@ pub fn of_project(project: &Project, linux: &Linux, launch: &RunOptions) -> Resu
 }
 
 fn list(project: &Project) -> Private {
-    let secrets = project.config.secret.iter();
+    let secrets = project.config.secret.0.iter();
     let secrets = secrets.flat_map(|it| it.file.iter().chain(&it.emulator_file));
     let folders = [KEYS_FOLDER, STATE_FOLDER].map(|it| project.path(it));
     Private {

@@ -21,8 +21,9 @@ pub fn systemd_gives_the_host_no_login_without_host_access() {
     assert_eq!(control, "login active, 2 shells\n");
 
     let run = format!("guest.run=exec >/dev/console; {PROBE}; poweroff");
-    let closed = ["--set", "guest.host_access=false", "--set", &run];
-    project.run([disk, closed].concat()).success();
+    let closed = ["guest.host_access=false", "guest.unverified_root=true", &run];
+    let closed = closed.into_iter().flat_map(|it| ["--set", it]);
+    project.run(disk.into_iter().chain(closed)).success();
     let console = project.console();
     assert!(console.contains("login inactive, 0 shells"), "{console}");
 }

@@ -1,6 +1,7 @@
 //! QEMU's command line.
 
 use std::ffi::{OsStr, OsString};
+use std::net::SocketAddrV4;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use veil_abi::{channel, layout};
 use veil_agent_protocol::{HOST_ROOT_TAG, PORT_NAME, SHARE_TAG};
 
 use crate::accel::Platform;
-use crate::{Boot, Forward, HostAccess, RunOptions};
+use crate::{Boot, HostAccess, RunOptions, network};
 
 /// The guest's processor, which is the same under KVM as in the emulator. KVM turns the last four
 /// on by default. Three of them let the host steer Linux through pages that both share.
@@ -33,8 +34,8 @@ pub struct Wiring {
     pub agent: Option<Line>,
     /// With this, the VM is held when Linux ends.
     pub rescue: Option<Line>,
-    /// The loopback port that leads to the guest's relay.
-    pub relay_port: Option<u16>,
+    /// Leads to the guest's relay.
+    pub relay: Option<SocketAddrV4>,
 }
 
 pub fn build(
@@ -61,7 +62,7 @@ pub fn for_shell(options: &RunOptions, boot: &Boot, platform: Platform, folder: 
         console: Line::StandardStreams,
         agent: (boot.host_access != HostAccess::Off).then(|| socket("agent.sock")),
         rescue: options.hold.then(|| socket("rescue.sock")),
-        relay_port: options.port,
+        relay: options.port.map(|it| SocketAddrV4::new(options.listen, it)),
     };
     let mut words = vec![boot.emulator.clone().into()];
     words.extend(build(options, boot, platform, &wiring));
@@ -198,16 +199,19 @@ impl CommandLine {
     }
 
     fn storage(&mut self, options: &RunOptions) {
-        if let Some(disk) = &options.disk {
+        for (number, disk) in options.disk.iter().enumerate() {
+            let name = format!("disk{number}");
             let driver = if disk.is_file() {
                 "file"
             } else {
                 "host_device"
             };
-            self.add("-blockdev", "node-name=disk,driver=raw")
+            self.add("-blockdev", "driver=raw")
+                .with("node-name", &name)
                 .with("file.driver", driver)
                 .with("file.filename", disk)
-                .add("-device", "virtio-blk-pci,drive=disk,num-queues=1");
+                .add("-device", "virtio-blk-pci,num-queues=1")
+.with("drive", name);
         }
         if let Some(folder) = &options.share {
             self.folder(SHARE_TAG, folder, "off");
@@ -228,18 +232,27 @@ impl CommandLine {
     }
 
     fn network(&mut self, options: &RunOptions, wiring: &Wiring) {
-        let guest = channel::PORT;
-        let relay = wiring.relay_port.map(|host| Forward { host, guest });
-        let forwards: Vec<_> = relay.iter().chain(&options.forward).collect();
-        if forwards.is_empty() && !options.network {
+        let relay = wiring.relay.map(|host| (host, channel::PORT));
+        let forwarded = options.forward.iter();
+        let forwarded = forwarded.map(|it| (SocketAddrV4::new(options.listen, it.host), it.guest));
+        let forwards = Vec::from_iter(relay.into_iter().chain(forwarded));
+        // The guest gives its first card fixed addresses, so the tap's is always the second.
+        if forwards.is_empty() && !options.network && options.tap.is_none() {
             return;
         }
         self.add("-netdev", "user,id=net,ipv4=on,ipv6=off")
             .with("restrict", if options.network { "off" } else { "on" });
-        for Forward { host, guest } in forwards {
-            self.with("hostfwd", format!("tcp:127.0.0.1:{host}-:{guest}"));
+        for (host, guest) in forwards {
+            self.with("hostfwd", format!("tcp:{host}-:{guest}"));
         }
         self.add("-device", "virtio-net-pci,netdev=net,romfile=");
+        if let Some(tap) = &options.tap {
+            let mac = options.mac.unwrap_or_else(|| network::default_mac(tap));
+            self.add("-netdev", "tap,id=tap,script=no,downscript=no")
+                .with("ifname", tap)
+                .add("-device", "virtio-net-pci,netdev=tap,romfile=")
+                .with("mac", mac.map(|it| format!("{it:02x}")).join(":"));
+        }
     }
 }
 
@@ -320,5 +333,18 @@ pub(crate) mod tests {
         let forwarded = line(&["--forward", "8080:80"]);
         assert!(forwarded.contains("restrict=on,hostfwd=tcp:127.0.0.1:8080-:80 "));
         assert!(line(&["--network"]).contains("restrict=off"));
+        let listening = line(&["--listen", "0.0.0.0", "--port", "7411", "--gdb", "1234"]);
+        assert!(listening.contains("hostfwd=tcp:0.0.0.0:7411-:7411 "));
+        assert!(listening.contains("-gdb tcp:127.0.0.1:1234 "));
+    }
+
+    #[test]
+    fn each_tap_has_an_address_of_its_own_that_lasts() {
+        let mac = |words: &[&str]| line(words).rsplit_once(",mac=").unwrap().1.to_owned();
+        assert_eq!(mac(&["--tap", "web"]), mac(&["--tap", "web"]));
+        assert_ne!(mac(&["--tap", "web"]), mac(&["--tap", "db"]));
+        network::parse_mac(&mac(&["--tap", "web"])).unwrap();
+        let given = mac(&["--tap", "web", "--mac", "52:54:0:A:b:c"]);
+        assert_eq!(given, "52:54:00:0a:0b:0c");
     }
 }

@@ -1,6 +1,7 @@
 //! QEMU's process, be it the emulator or a client of KVM, and the threads that listen to it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::SocketAddrV4;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -57,13 +58,13 @@ impl Emulator {
         options: &RunOptions,
         boot: &Boot,
         platform: Platform,
-        relay_port: Option<u16>,
+        relay: Option<SocketAddrV4>,
         holds: bool,
         events: &SyncSender<Event>,
     ) -> Result<Self> {
         let guard = Guard::new(options, &boot.private)?;
         let console_file = options.console.as_ref().map(|path| {
-            outputs::create_console(path, options.force)
+            outputs::open_console(path, options.force, options.earlier_boots.is_some())
                 .with_context(|| format!("--console: cannot write {}", path.display()))
         });
         let console_file = console_file.transpose()?;
@@ -81,7 +82,7 @@ impl Emulator {
             console: console_end,
             agent,
             rescue,
-            relay_port,
+            relay,
         };
 
         let mut command = Command::new(&boot.emulator);

@@ -13,7 +13,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::accel::Platform;
 use crate::doorkeeper::Doorkeeper;
-use crate::options::listen;
+use crate::network::listen;
 use crate::rescue::{Clients, Switchboard};
 use crate::supervisor::Event;
 use crate::{Boot, RunOptions};
@@ -49,7 +49,7 @@ fn is_wanted(options: &RunOptions, boot: &Boot, has_watcher: bool) -> bool {
 pub struct Ports {
     pub holds: bool,
     /// Where QEMU listens for the guest's relay.
-    pub relay: Option<u16>,
+    pub relay: Option<SocketAddrV4>,
     /// In a VM that is held, we keep `--port`, so that it outlives Linux, and QEMU gets another.
     public: Option<TcpListener>,
     rescue: Option<TcpListener>,
@@ -60,13 +60,15 @@ impl Ports {
     pub fn open(options: &RunOptions, boot: &Boot, has_watcher: bool) -> Result<Self> {
         let holds = is_wanted(options, boot, has_watcher);
         let public = options.port.filter(|_| holds);
-        let public = public.map(|it| listen("--port", it)).transpose()?;
-        let rescue = options.rescue_port.map(|it| listen("--rescue-port", it));
+        let public = public.map(|it| listen("--port", options.listen, it));
+        let public = public.transpose()?;
+        let rescue = (options.rescue_port).map(|it| listen("--rescue-port", options.listen, it));
         let needs_spare = public.is_some() || (has_watcher && options.port.is_none());
         let spare = needs_spare.then(SparePort::new).transpose()?;
+        let direct = options.port.map(|it| SocketAddrV4::new(options.listen, it));
         Ok(Self {
             holds,
-            relay: spare.as_ref().map(|it| it.number).or(options.port),
+            relay: spare.as_ref().map(|it| it.address).or(direct),
             public,
             rescue: rescue.transpose()?,
             spare,
@@ -85,23 +87,23 @@ impl Ports {
         let board = line.map(|line| Switchboard::new(line, events.clone()));
         let board = board.transpose()?;
         let awaits_others = self.public.is_some() || self.rescue.is_some();
-        let mut own_port = self.relay;
+        let mut own_way = self.relay.map(SocketAddr::V4);
         if let (Some(board), Some(listener)) = (&board, self.rescue) {
             board.serve_rescue_port(listener, Doorkeeper::new(boot, platform));
         }
-        if let (Some(board), Some(relay)) = (&board, self.relay) {
+        if let (Some(board), Some(relay)) = (&board, self.relay.map(|it| it.port())) {
             if let Some(listener) = self.public {
                 board.serve_port(listener, relay, Clients::Anyone);
             }
             if watcher.is_some() {
-                let listener = listen("the VM's channel", 0)?;
-                own_port = Some(listener.local_addr()?.port());
+                let listener = listen("the VM's channel", Ipv4Addr::LOCALHOST, 0)?;
+                own_way = Some(listener.local_addr()?);
                 board.serve_port(listener, relay, Clients::OwnWatcher);
             }
         }
         let is_emulated = platform == Platform::Emulator;
-        let start = |(watcher, port)| Watching::start(watcher, port, is_emulated, events.clone());
-        let watching = watcher.zip(own_port).map(start);
+        let start = |(watcher, way)| Watching::start(watcher, way, is_emulated, events.clone());
+        let watching = watcher.zip(own_way).map(start);
         Ok(Hold {
             board,
             awaits_watcher: watching.is_some(),
@@ -154,8 +156,8 @@ struct Watching {
 
 impl Watching {
     /// [`Event::WatcherEnded`] comes when it is done.
-    fn start(watcher: Watcher, port: u16, is_emulated: bool, events: SyncSender<Event>) -> Self {
-        let (own, channel) = (watcher.clone(), (Ipv4Addr::LOCALHOST, port).into());
+    fn start(watcher: Watcher, channel: SocketAddr, is_emulated: bool, events: SyncSender<Event>) -> Self {
+        let own = watcher.clone();
         let run = move || drop(events.send(Event::WatcherEnded(own.run(channel, is_emulated))));
         let thread = thread::spawn(run);
         Self { thread, watcher }
@@ -175,7 +177,7 @@ impl Drop for Watching {
 
 /// A loopback port on which QEMU can listen, and which Linux meanwhile gives to nobody else.
 struct SparePort {
-    number: u16,
+    address: SocketAddrV4,
     _bound: OwnedFd,
 }
 
@@ -187,7 +189,7 @@ impl SparePort {
             sockopt::set_socket_reuseaddr(&socket, true)?;
             net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
             Ok(Self {
-                number: SocketAddrV4::try_from(net::getsockname(&socket)?)?.port(),
+                address: net::getsockname(&socket)?.try_into()?,
                 _bound: socket,
             })
         };

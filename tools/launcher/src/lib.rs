@@ -9,6 +9,7 @@ mod ending;
 mod hiding;
 mod hold;
 mod host;
+mod network;
 mod options;
 mod outputs;
 mod process;
@@ -29,7 +30,8 @@ pub use ending::{STATUS_BREACH, STATUS_FAILED, STATUS_TIMEOUT, STATUS_VIOLATION}
 pub use hiding::Private;
 pub use hold::{Watch, Watcher};
 pub use host::{Check, Host};
-pub use options::{Forward, RunOptions};
+pub use network::Forward;
+pub use options::RunOptions;
 pub use process::die_with_this_thread;
 
 /// What to boot, and on what.
@@ -70,11 +72,18 @@ pub enum HostAccess {
     Unknown,
 }
 
-/// Runs the VM to its end, says on standard error what went wrong in it, and gives the exit status.
+/// How a VM has ended.
+pub enum End {
+    Status(u8),
+    /// Only with `--restart`: the caller is to start it again.
+    Reboot,
+}
+
+/// Runs the VM to its end, and says on standard error what went wrong in it.
 ///
 /// This takes over the process's standard streams and termination signals. The emulator dies with
 /// the calling thread.
-pub fn run(options: &RunOptions, boot: &Boot, watcher: Option<Watcher>) -> anyhow::Result<u8> {
+pub fn run(options: &RunOptions, boot: &Boot, watcher: Option<Watcher>) -> anyhow::Result<End> {
     let platform = prepare(options, boot)?;
     if let Some(watcher) = &watcher {
         watcher.check(platform == accel::Platform::Emulator)?;

@@ -1,8 +1,10 @@
 //! The options of `veilctl run`, and the checks that need no VM.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +13,11 @@ use clap::value_parser;
 use veil_abi::layout::MAX_CPUS;
 use veil_manifest::source::values::parse_size;
 
+use crate::network::{self, Forward, Mac, listen, parse_forward, parse_mac, parse_port};
 use crate::{Accel, Boot, HostAccess, outputs};
+
+/// The VM's one PCI bus has room for these beside all other devices.
+const MAX_DISKS: usize = 16;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunOptions {
@@ -44,11 +50,15 @@ pub struct RunOptions {
     #[arg(long)]
     pub allow_key_access: bool,
 
-    /// Serve the owner's channel on 127.0.0.1:P
+    /// The host's IPv4 address for --port, --forward and --rescue-port; 0.0.0.0 means all
+    #[arg(long, value_name = "ADDRESS", default_value_t = Ipv4Addr::LOCALHOST)]
+    pub listen: Ipv4Addr,
+
+    /// Serve the owner's channel on port P
     #[arg(long, value_name = "P", value_parser = parse_port)]
     pub port: Option<u16>,
 
-    /// Let 127.0.0.1:P reach the guest's TCP port Q; may be repeated
+    /// Let the host's port P reach the guest's TCP port Q; may be repeated
     #[arg(long, value_name = "P:Q", value_parser = parse_forward)]
     pub forward: Vec<Forward>,
 
@@ -56,9 +66,25 @@ pub struct RunOptions {
     #[arg(long)]
     pub network: bool,
 
-    /// Attach FILE, a raw image, as /dev/vda
+    /// Give the guest a second network card, on this tap device
+    #[arg(long, value_name = "NAME")]
+    pub tap: Option<String>,
+
+    /// That card's address; by default one made from the names of the host and the device
+    #[arg(long, value_name = "ADDRESS", requires = "tap", value_parser = parse_mac)]
+    pub mac: Option<Mac>,
+
+    /// Attach FILE, a raw image, as /dev/vda; may be repeated, for /dev/vdb and on
     #[arg(long, value_name = "FILE")]
-    pub disk: Option<PathBuf>,
+    pub disk: Vec<PathBuf>,
+
+    /// Start the VM again when the guest reboots
+    #[arg(long, conflicts_with = "command")]
+    pub restart: bool,
+
+    /// How long the boots before a restart have taken.
+    #[arg(skip)]
+    pub earlier_boots: Option<Duration>,
 
     /// When Linux ends, in whatever way, keep the VM for the owner's channel until Ctrl-C
     #[arg(long)]
@@ -73,7 +99,7 @@ pub struct RunOptions {
     #[arg(long, conflicts_with = "hold")]
     pub no_hold: bool,
 
-    /// Serve the rescue channel on 127.0.0.1:P; an accepted key there stops Linux for good
+    /// Serve the rescue channel on port P; an accepted key there stops Linux for good
     #[arg(long, value_name = "P", requires = "hold", value_parser = parse_port)]
     pub rescue_port: Option<u16>,
 
@@ -110,32 +136,11 @@ pub struct RunOptions {
     pub command: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Forward {
-    pub host: u16,
-    pub guest: u16,
-}
-
 fn parse_memory(text: &str) -> Result<u64, String> {
     match parse_size(text)? {
         size if size > 0 && size.is_multiple_of(1 << 20) => Ok(size),
         _ => Err("expected one or more whole mebibytes, with a unit, such as 512M or 6G".into()),
     }
-}
-
-fn parse_port(text: &str) -> Result<u16, &'static str> {
-    let port = text.parse().ok().filter(|&port| port != 0);
-    port.ok_or("expected a port from 1 to 65535")
-}
-
-fn parse_forward(text: &str) -> Result<Forward, &'static str> {
-    let (host, guest) = text
-        .split_once(':')
-        .ok_or("expected the host's port and the guest's, such as 8080:80")?;
-    Ok(Forward {
-        host: parse_port(host)?,
-        guest: parse_port(guest)?,
-    })
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -198,7 +203,8 @@ impl RunOptions {
         check_path("--share", &self.share, |path| {
             Ok(fs::read_dir(path).map(drop)?)
         })?;
-        check_path("--disk", &self.disk, check_disk)?;
+        self.check_disks()?;
+        self.tap.as_deref().map(network::check_tap).transpose()?;
         check_path("--stats", &self.stats, |path| {
             outputs::check_stats(path, self.force)
         })?;
@@ -208,35 +214,44 @@ impl RunOptions {
         }
     }
 
+    fn check_disks(&self) -> Result<()> {
+        ensure!(
+            self.disk.len() <= MAX_DISKS,
+            "--disk: a VM has at most {MAX_DISKS}"
+        );
+        let mut seen = HashSet::new();
+        check_path("--disk", &self.disk, |path| {
+            ensure!(seen.insert(check_disk(path)?), "it is given twice");
+            Ok(())
+        })
+    }
+
     /// Holds every port until all are checked, so that one given twice shows too.
     fn check_ports(&self) -> Result<()> {
         let named = [
-            ("--port", self.port),
-            ("--rescue-port", self.rescue_port),
-            ("--gdb", self.gdb),
+            ("--port", self.listen, self.port),
+            ("--rescue-port", self.listen, self.rescue_port),
+            ("--gdb", Ipv4Addr::LOCALHOST, self.gdb),
         ];
-        let forwarded = self.forward.iter().map(|it| ("--forward", Some(it.host)));
+        let forwarded = (self.forward.iter()).map(|it| ("--forward", self.listen, Some(it.host)));
         let ports = named.into_iter().chain(forwarded);
-        let listeners = ports.filter_map(|(option, port)| Some(listen(option, port?)));
+        let listeners = ports.filter_map(|(option, at, port)| Some(listen(option, at, port?)));
         listeners.collect::<Result<Vec<_>>>().map(drop)
     }
 }
 
-pub(crate) fn listen(option: &str, port: u16) -> Result<TcpListener> {
-    TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-        .with_context(|| format!("{option}: cannot listen on 127.0.0.1:{port}"))
-}
-
-fn check_path(
+fn check_path<'a>(
     option: &str,
-    path: &Option<PathBuf>,
-    check: impl Fn(&Path) -> Result<()>,
+    paths: impl IntoIterator<Item = &'a PathBuf>,
+    mut check: impl FnMut(&Path) -> Result<()>,
 ) -> Result<()> {
-    let Some(path) = path else { return Ok(()) };
-    check(path).with_context(|| format!("{option}: cannot use {}", path.display()))
+    paths.into_iter().try_for_each(|path| {
+        check(path).with_context(|| format!("{option}: cannot use {}", path.display()))
+    })
 }
 
-fn check_disk(path: &Path) -> Result<()> {
+/// Returns what tells the file from all others.
+fn check_disk(path: &Path) -> Result<[u64; 2]> {
     const ADVICE: &str = "`truncate -s 1G FILE` makes a blank disk";
     ensure!(path.try_exists()?, "there is no such file; {ADVICE}");
     let metadata = File::options()
@@ -248,7 +263,7 @@ fn check_disk(path: &Path) -> Result<()> {
         !metadata.is_file() || metadata.len() > 0,
         "it is empty; {ADVICE}"
     );
-    Ok(())
+    Ok([metadata.dev(), metadata.ino()])
 }
 
 #[cfg(test)]
@@ -271,6 +286,10 @@ pub(crate) mod tests {
             (["--port", "0"], "1 to 65535"),
             (["--forward", "80"], "8080:80"),
             (["--forward", "0.0.0.0:80:80"], "1 to 65535"),
+            (["--listen", "::1"], "IPv4"),
+            (["--mac", "52:54:00:12:34"], "unicast"),
+            (["--mac", "ff:ff:ff:ff:ff:ff"], "unicast"),
+            (["--mac", "52:54:00:12:34:56"], "--tap"),
             (["--timeout", "0"], "greater than 0"),
             (["--timeout", "nan"], "greater than 0"),
             (["--rescue-port", "7000"], "--hold"),

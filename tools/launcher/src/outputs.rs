@@ -14,12 +14,15 @@ const CONSOLE_HEADING: &str = "veil: the console of a VM\n";
 const CONSOLE_START: &str = "veil: ";
 const STATS_START: &str = "{\"switches\":";
 
-/// A terminal or a pipe will do too.
-pub fn create_console(path: &Path, force: bool) -> Result<File> {
+/// A terminal or a pipe will do too. After a restart, the file keeps the earlier boots.
+pub fn open_console(path: &Path, force: bool, is_restart: bool) -> Result<File> {
     let is_disk = fs::metadata(path).is_ok_and(|it| it.file_type().is_block_device());
     ensure!(!is_disk, "it is a disk");
     check_start(path, force, CONSOLE_START, "a VM's console")?;
-    let mut file = File::create(path)?;
+    let mut file = match is_restart {
+        true => File::options().create(true).append(true).open(path),
+        false => File::create(path),
+    }?;
     if file.metadata()?.is_file() {
         file.write_all(CONSOLE_HEADING.as_bytes())?;
     }
@@ -61,7 +64,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [notes, stats] = ["s.partial", "s"].map(|name| folder.path().join(name));
         fs::write(&notes, "mine").unwrap();
-        let console = |force| create_console(&notes, force).map(drop);
+        let console = |force| open_console(&notes, force, false).map(drop);
         for refusal in [
             console(false),
             check_stats(&notes, false),
@@ -73,6 +76,6 @@ mod tests {
         console(true).unwrap();
         console(false).unwrap();
         assert_eq!(fs::read_to_string(&notes).unwrap(), CONSOLE_HEADING);
-        create_console(Path::new("/dev/null"), false).unwrap();
+        open_console(Path::new("/dev/null"), false, false).unwrap();
     }
 }

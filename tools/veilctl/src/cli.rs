@@ -30,6 +30,8 @@ enum Command {
     Init(init::Options),
     /// Write veil.igvm from veil.toml, and print its launch digest
     Build(build::Options),
+    /// Write a folder with all that a host needs to run the VM, and with no key
+    Bundle(commands::bundle::Options),
     /// Print the launch digest of an SEV-SNP IGVM file
     Measure(measure::Options),
     /// Boot the project's VM, and run a command or a shell in it
@@ -115,6 +117,7 @@ impl Cli {
         match self.command {
             Command::Init(options) => init::run(project, &options)?,
             Command::Build(options) => build::run(project, &options)?,
+            Command::Bundle(options) => commands::bundle::run(project, &options)?,
             Command::Measure(options) => measure::run(project, &options)?,
             Command::Attest(options) => attest::run(project, &options)?,
             Command::KnownHosts(options) => commands::known_hosts::run(project, &options)?,
@@ -137,7 +140,7 @@ impl Cli {
                     .with_context(|| format!("cannot write to {}", folder.display()))?;
             }
             Command::Module(command) => return module::run(project, &command),
-            Command::Run(options) => return run::run(project, &options).map(ExitCode::from),
+            Command::Run(options) => return run::run(project, options).map(ExitCode::from),
             Command::Log { command, target } => {
                 return veil_log_owner::run(
                     command,

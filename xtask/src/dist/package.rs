@@ -46,7 +46,9 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 
 /// Files of packaging/, and their places below the prefix.
-const WATCH_FILES: [(&str, &str); 3] = [
+const SERVICE_FILES: [(&str, &str); 5] = [
+    ("veil-vm@.service", "lib/systemd/system/veil-vm@.service"),
+    ("veil-vm.sysusers", "lib/sysusers.d/veil-vm.conf"),
     (
         "veil-watch.service",
         "lib/systemd/system/veil-watch.service",
@@ -144,7 +146,7 @@ fn stage(project: &Project, veilctl: &Path) -> Result<TempDir> {
         files::write(&out.join(place), script)?;
     }
 
-    for (name, place) in WATCH_FILES {
+    for (name, place) in SERVICE_FILES {
         files::copy(&project.root.join("packaging").join(name), &out.join(place))?;
     }
 

@@ -180,13 +180,19 @@ impl Switchboard {
     {
         let board = self.clone();
         thread::spawn(move || {
-            for client in listener.incoming().flatten() {
+            for client in listener.incoming() {
                 let (board, converse) = (board.clone(), converse.clone());
-                thread::spawn(move || {
-                    client.set_nodelay(true)?;
-                    client.set_write_timeout(Some(PATIENCE))?;
-                    converse(&board, client)
+                let served = client.and_then(|client| {
+                    thread::Builder::new().spawn(move || {
+                        client.set_nodelay(true)?;
+                        client.set_write_timeout(Some(PATIENCE))?;
+                        converse(&board, client)
+                    })
                 });
+                // Strangers may have used up our threads or file descriptors, until they leave.
+                if served.is_err() {
+                    thread::sleep(Duration::from_millis(100));
+                }
             }
         });
     }

@@ -18,7 +18,7 @@ const LIMITS_FOR_A_FETCH: u32 = 30;
 
 impl Supervisor<'_> {
     pub(super) fn holds_for_good(&self) -> bool {
-        self.options.hold && !self.interrupted
+        self.options.hold && !self.interrupted && !self.restarts()
     }
 
     pub(super) fn begin_hold(&mut self) {
@@ -96,9 +96,10 @@ impl Supervisor<'_> {
         if mem::replace(&mut self.hold.is_explained, true) {
             return;
         }
+        let address = self.options.listen;
         let way_in = match (self.options.port, self.options.rescue_port) {
-            (Some(port), _) => format!("--connect 127.0.0.1:{port}"),
-            (None, Some(port)) => format!("--connect 127.0.0.1:{port} --rescue"),
+            (Some(port), _) => format!("--connect {address}:{port}"),
+            (None, Some(port)) => format!("--connect {address}:{port} --rescue"),
             (None, None) => "no port was given".into(),
         };
         let left = |it: Instant| {

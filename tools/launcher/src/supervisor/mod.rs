@@ -20,7 +20,7 @@ use crate::emulator::Emulator;
 use crate::ending::{Ending, Report, Stop};
 use crate::hold::{Hold, Ports};
 use crate::session::Session;
-use crate::{Boot, HostAccess, RunOptions, Watcher, process, say};
+use crate::{Boot, End, HostAccess, RunOptions, Watcher, process, say};
 
 /// How long a guest that may have no agent gets to start one, unless `--timeout` says otherwise.
 const AGENT_PATIENCE: Duration = Duration::from_secs(60);
@@ -80,6 +80,8 @@ struct Supervisor<'a> {
     timeout: Option<Instant>,
     /// A signal or the time-out has come, so nothing is waited for without a limit.
     interrupted: bool,
+    /// The guest has reset the machine, as it does for a reboot and after a panic.
+    was_reset: bool,
     awaits_output: bool,
     output_error: Option<io::Error>,
     /// What the user has not been told yet.
@@ -92,12 +94,21 @@ pub fn supervise(
     boot: &Boot,
     platform: Platform,
     watcher: Option<Watcher>,
-) -> Result<u8> {
+) -> Result<End> {
     let (sender, events) = mpsc::sync_channel(64);
     forward_signals(sender.clone())?;
     let mut supervisor = Supervisor::start(options, boot, platform, watcher, &sender)?;
     supervisor.follow(&events)?;
-    supervisor.finish()
+    let end = supervisor.finish()?;
+    // Flushing the disks can take a while, and a signal that came meanwhile must not be lost.
+    let mut late = events.try_iter().filter_map(|event| match event {
+        Event::Signal(signal) if signal != SIGWINCH => Some(End::Status(128 + signal as u8)),
+        _ => None,
+    });
+    Ok(match end {
+        End::Reboot => late.next().unwrap_or(end),
+        end => end,
+    })
 }
 
 fn forward_signals(events: SyncSender<Event>) -> io::Result<()> {
@@ -137,6 +148,7 @@ impl<'a> Supervisor<'a> {
             && options.needs_agent().is_some()
             && options.timeout.is_none()
             && options.gdb.is_none();
+        let spent = options.earlier_boots.unwrap_or_default();
         Ok(Self {
             options,
             platform,
@@ -147,7 +159,8 @@ impl<'a> Supervisor<'a> {
             end_of_log: LOG_END_STOPPED,
             phase: Phase::Booting,
             phase_deadline: after(AGENT_PATIENCE).filter(|_| may_wait_in_vain),
-            timeout: options.timeout.and_then(after),
+            timeout: (options.timeout).and_then(|it| after(it.saturating_sub(spent))),
+            was_reset: false,
             interrupted: false,
             output_error: None,
             ending: None,
@@ -183,6 +196,7 @@ impl<'a> Supervisor<'a> {
             Event::OutputEnded(error) => (self.awaits_output, self.output_error) = (false, error),
             Event::Emulator(Report::Stop(stop)) => {
                 self.end_of_log = stop.end_of_log(self.phase == Phase::Parking);
+                self.was_reset |= matches!(stop, Stop::Reset) && self.ending.is_none();
                 self.conclude(Ending::Stopped(stop));
             }
             Event::Emulator(Report::LinuxStopped) => self.begin_hold(),
@@ -268,7 +282,7 @@ impl<'a> Supervisor<'a> {
         if self.options.hold || !has_ended || self.phase == Phase::Gone {
             self.conclude(Ending::TimedOut(self.options.timeout.unwrap_or_default()));
         }
-        self.interrupt(self.options.disk.is_some().then_some(SIGKILL));
+        self.interrupt(self.has_disk().then_some(SIGKILL));
     }
 
     /// Ends the VM; with a `signal` for the command, only after the guest has flushed its disk.
@@ -289,13 +303,17 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    fn has_disk(&self) -> bool {
+        !self.options.disk.is_empty()
+    }
+
     fn grace(&self, without_disk: Duration) -> Option<Duration> {
-        Some(
-            self.options
-                .disk
-                .as_ref()
-                .map_or(without_disk, |_| LONG_GRACE),
-        )
+        Some(if self.has_disk() { LONG_GRACE } else { without_disk })
+    }
+
+    fn restarts(&self) -> bool {
+        let is_reboot = self.was_reset && self.emulator.console.panic().is_none();
+        self.options.restart && is_reboot && !self.interrupted
     }
 
     fn lose_patience(&mut self) {
@@ -363,7 +381,8 @@ impl<'a> Supervisor<'a> {
 
     fn announce(&mut self) {
         self.session.iter_mut().for_each(Session::release_terminal);
-        let Some(ending) = self.ending.take() else {
+        let restarts = self.restarts();
+        let Some(ending) = self.ending.take_if(|_| !restarts) else {
             return;
         };
         let has_command = !self.options.command.is_empty();
@@ -381,15 +400,16 @@ impl<'a> Supervisor<'a> {
         say(failure);
     }
 
-    fn finish(mut self) -> Result<u8> {
+    fn finish(mut self) -> Result<End> {
         self.announce();
-        if let Some(disk) = &self.options.disk {
+        for disk in &self.options.disk {
             let flushed = File::open(disk).and_then(|file| file.sync_all());
             flushed.with_context(|| format!("--disk: cannot flush {}", disk.display()))?;
         }
         match self.output_error {
             Some(error) => Err(error).context("cannot write the command's output"),
-            None => Ok(self.status.unwrap_or(crate::STATUS_FAILED)),
+            None if self.restarts() => Ok(End::Reboot),
+            None => Ok(End::Status(self.status.unwrap_or(crate::STATUS_FAILED))),
         }
     }
 }

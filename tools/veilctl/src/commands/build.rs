@@ -2,13 +2,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use veil_formats::settings::VERIFIED_ROOT;
 
 use super::{print, say};
 use crate::image::{self, Monitor};
-use crate::keys;
 use crate::linux::{self, Linux, LinuxOptions};
 use crate::modules::guest::Signatures;
 use crate::project::{IMAGE_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, Project, ProjectOptions};
+use crate::{keys, root_disk};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,8 +51,7 @@ impl ImageOptions {
 
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let project = Project::open(project)?;
-    check_owner_key(&project)?;
-    check_deny_list(&project, options.image.monitor())?;
+    check_project(&project, options.image.monitor())?;
     let linux = Linux::load(&project, &options.image.linux)?;
     for warning in &linux.rules.warnings {
         say(format_args!("warning: {warning}"));
@@ -103,8 +103,28 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     print(digest)
 }
 
+/// Fails if the image would not be what its owner means.
+pub fn check_project(project: &Project, monitor: Monitor) -> Result<()> {
+    project.require()?;
+    check_owner_key(project)?;
+    check_deny_list(project, monitor)?;
+    check_root(project)
+}
+
+/// Without host access the image is meant for a host that is not trusted.
+fn check_root(project: &Project) -> Result<()> {
+    let guest = &project.config.guest;
+    let root = root_disk::setting(&project.config.command_line());
+    ensure!(
+        root.is_none_or(|it| it == VERIFIED_ROOT) || guest.host_access || guest.unverified_root,
+        "guest.host_access is off, but the host could change the root disk, and so be root in the \
+         guest. Put the disk under dm-verity; or, if this is meant, set guest.unverified_root = true"
+    );
+    Ok(())
+}
+
 /// Fails if the image would load modules that `kci.deny` lists.
-pub fn check_deny_list(project: &Project, monitor: Monitor) -> Result<()> {
+fn check_deny_list(project: &Project, monitor: Monitor) -> Result<()> {
     let kci = &project.config.kci;
     ensure!(
         kci.deny.is_empty() || (kci.enabled && monitor == Monitor::Present),
@@ -115,7 +135,7 @@ pub fn check_deny_list(project: &Project, monitor: Monitor) -> Result<()> {
 }
 
 /// An owner who replaced only one half of the key would start a VM that locks them out.
-pub fn check_owner_key(project: &Project) -> Result<()> {
+fn check_owner_key(project: &Project) -> Result<()> {
     let [private, public] = [OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE].map(|name| project.path(name));
     if project.config.keys.owner != Path::new(OWNER_PUBLIC_KEY_FILE) || !private.exists() {
         return Ok(());

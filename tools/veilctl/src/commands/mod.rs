@@ -2,6 +2,7 @@
 
 pub mod attest;
 pub mod build;
+pub mod bundle;
 pub mod call;
 pub mod doctor;
 pub mod enclave;

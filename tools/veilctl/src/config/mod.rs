@@ -64,6 +64,7 @@ pub struct Guest {
     pub initrd: Option<PathBuf>,
     pub command_line: CommandLine,
     pub ovmf: OvmfChoice,
+    pub unverified_root: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]

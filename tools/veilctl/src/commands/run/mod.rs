@@ -1,18 +1,22 @@
 mod deliver;
 mod private;
+mod restart;
 mod watch;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process;
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use veil_launcher::{Boot, HostAccess, RunOptions};
+use anyhow::{Context, Result, anyhow, ensure};
+use veil_launcher::{Boot, End, HostAccess, Private, RunOptions, Services, Watcher};
 
-use super::build::{ImageOptions, check_deny_list, check_owner_key};
+pub use self::private::check_not_private;
+use super::build::{ImageOptions, check_project};
 use super::say;
+use crate::bundle::{Bundle, INITRD_FILE, KERNEL_FILE};
 use crate::files::{Limit, Output};
 use crate::image;
 use crate::linux::Linux;
@@ -34,6 +38,11 @@ pub struct Options {
     #[arg(long, value_name = "FILE", conflicts_with = "no_monitor")]
     igvm: Option<PathBuf>,
 
+    /// Boot what `veilctl bundle` wrote, with no project, and start it again after a reboot
+    #[arg(long, value_name = "DIR")]
+    #[arg(conflicts_with_all = ["igvm", "kernel", "initrd", "no_monitor", "name", "trust_emulator"])]
+    bundle: Option<PathBuf>,
+
     /// Do not deliver keys, save states or archive the log: leave that to an owner at --port
     #[arg(long)]
     no_watch: bool,
@@ -50,12 +59,61 @@ pub struct Options {
     trust_emulator: bool,
 }
 
-pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
+/// A VM that is ready to start.
+struct Launch {
+    files: Bundle,
+    /// Where `--print-command` puts those.
+    folder: PathBuf,
+    host_access: HostAccess,
+    services: Option<Services>,
+    private: Private,
+    watcher: Option<Watcher>,
+}
+
+pub fn run(project: &ProjectOptions, mut options: Options) -> Result<u8> {
+    options.launch.restart |= options.bundle.is_some() && options.launch.command.is_empty();
+    options.launch.earlier_boots = restart::earlier_boots();
+    let launch = match &options.bundle {
+        Some(folder) => of_bundle(project, folder, &options.launch)?,
+        None => of_project(project, &options)?,
+    };
+    let started = Instant::now();
+    match launch.start(&options.launch)? {
+        End::Status(status) => Ok(status),
+        End::Reboot => {
+            say("the guest rebooted, and starts again");
+            Err(restart::again(started.elapsed()))
+        }
+    }
+}
+
+fn of_bundle(project: &ProjectOptions, folder: &Path, options: &RunOptions) -> Result<Launch> {
+    ensure!(
+        project.directory.is_none() && project.overrides.is_empty(),
+        "-C and --set cannot change a bundle; give them to `veilctl bundle`"
+    );
+    let files = Bundle::read(folder).context("--bundle")?;
+    let image = watch::read_image(&files.igvm)?;
+    if let Some((services, blocks)) = &image {
+        watch::check_trimmed(options, services, *blocks, anyhow!("a bundle has no key"))?;
+    }
+    Ok(Launch {
+        folder: folder.join(BOOT_FOLDER),
+        host_access: match files.has_host_access {
+            true => HostAccess::Unknown,
+            false => HostAccess::Off,
+        },
+        files,
+        services: image.map(|it| it.0),
+        private: Private::default(),
+        watcher: None,
+    })
+}
+
+fn of_project(project_options: &ProjectOptions, options: &Options) -> Result<Launch> {
     let project = Project::open_or_default(project_options)?;
     if options.igvm.is_none() {
-        project.require()?;
-        check_owner_key(&project)?;
-        check_deny_list(&project, options.image.monitor())?;
+        check_project(&project, options.image.monitor())?;
     }
     let linux = Linux::load(&project, &options.image.linux)?;
     let private = private::of_project(&project, &linux, &options.launch)?;
@@ -92,42 +150,54 @@ pub fn run(project_options: &ProjectOptions, options: &Options) -> Result<u8> {
             "warning: what `veilctl build` writes was not refreshed: {error:#}"
         ));
     }
-
-    let folder = path::absolute(project.path(BOOT_FOLDER))?;
-    let mut snapshots = Vec::new();
-    let mut keep = |name: &str, bytes: Vec<u8>| -> Result<PathBuf> {
-        if options.launch.print_command {
-            fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
-            // The folder is veilctl's own, but a link in it leads to a file that is not.
-            let path = folder.join(name);
-            ensure!(
-                !path.is_symlink(),
-                "{} is a link; remove it",
-                path.display()
-            );
-            Output::claim(&path, true, Limit::LARGE, name, |_| true)?.write(&bytes)?;
-            return Ok(path);
-        }
-        Ok(snapshots.push_mut(Snapshot::new(bytes)?).path())
-    };
-    let initrd = Some(linux.initrd.bytes).filter(|bytes| !bytes.is_empty());
-    let boot = Boot {
-        emulator: installed(QEMU)?,
-        policy: veil_igvm::policy(&igvm)?,
-        igvm: keep(IMAGE_FILE, igvm)?,
-        kernel: Some(keep("kernel", linux.kernel.bytes)?),
-        initrd: initrd.map(|bytes| keep("initrd", bytes)).transpose()?,
-        uefi_command_line: project.config.uefi_command_line(),
+    Ok(Launch {
+        files: Bundle::of_project(&project, igvm, linux),
+        folder: project.path(BOOT_FOLDER),
         host_access,
         services: image.map(|it| it.0),
         private,
-    };
-    if options.launch.print_command {
-        let line = veil_launcher::shell_command(&options.launch, &boot, &folder)?;
-        io::stdout().write_all(&[&line[..], b"\n"].concat())?;
-        return Ok(0);
+        watcher,
+    })
+}
+
+impl Launch {
+    fn start(self, options: &RunOptions) -> Result<End> {
+        let (files, folder) = (self.files, path::absolute(self.folder)?);
+        let mut snapshots = Vec::new();
+        let mut keep = |name: &str, bytes: Vec<u8>| -> Result<PathBuf> {
+            if options.print_command {
+                fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
+                // The folder is veilctl's own, but a link in it leads to a file that is not.
+                let path = folder.join(name);
+                ensure!(
+                    !path.is_symlink(),
+                    "{} is a link; remove it",
+                    path.display()
+                );
+                Output::claim(&path, true, Limit::LARGE, name, |_| true)?.write(&bytes)?;
+                return Ok(path);
+            }
+            Ok(snapshots.push_mut(Snapshot::new(bytes)?).path())
+        };
+        let initrd = Some(files.initrd).filter(|bytes| !bytes.is_empty());
+        let boot = Boot {
+            emulator: installed(QEMU)?,
+            policy: veil_igvm::policy(&files.igvm)?,
+            igvm: keep(IMAGE_FILE, files.igvm)?,
+            kernel: Some(keep(KERNEL_FILE, files.kernel)?),
+            initrd: initrd.map(|bytes| keep(INITRD_FILE, bytes)).transpose()?,
+            uefi_command_line: files.uefi_command_line,
+            host_access: self.host_access,
+            services: self.services,
+            private: self.private,
+        };
+        if options.print_command {
+            let line = veil_launcher::shell_command(options, &boot, &folder)?;
+            io::stdout().write_all(&[&line[..], b"\n"].concat())?;
+            return Ok(End::Status(0));
+        }
+        veil_launcher::run(options, &boot, self.watcher)
     }
-    veil_launcher::run(&options.launch, &boot, watcher)
 }
 
 fn save(project: &Project, igvm: &[u8], linux: &Linux, force: bool) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use veil_launcher::{Private, RunOptions};
 use veil_manifest::source::{Launch, signature_path};
 
@@ -27,20 +27,23 @@ pub fn of_project(project: &Project, linux: &Linux, launch: &RunOptions) -> Resu
     let mut private = list(project);
     (private.read_only).extend(approved_files(project, launch.share.as_deref())?);
     for given in launch.disk.iter().chain([&linux.initrd.source]) {
-        let Ok(place) = given.canonicalize() else {
-            continue;
-        };
-        let secret = private.keys.iter().chain(&private.hidden);
-        ensure!(
-            !secret
-                .flat_map(fs::canonicalize)
-                .any(|it| place.starts_with(it)),
-            "{} is a private key or a secret of the project, which a guest gets only with \
-             --allow-key-access",
-            given.display()
-        );
+        check_not_private(project, given)
+            .map_err(|it| anyhow!("{it}, which a guest gets only with --allow-key-access"))?;
     }
     Ok(private)
+}
+
+pub fn check_not_private(project: &Project, given: &Path) -> Result<()> {
+    let (private, Ok(place)) = (list(project), given.canonicalize()) else {
+        return Ok(());
+    };
+    let secret = private.keys.iter().chain(&private.hidden);
+    ensure!(
+        (secret.flat_map(fs::canonicalize)).all(|it| !place.starts_with(it)),
+        "{} is a private key or a secret of the project",
+        given.display()
+    );
+    Ok(())
 }
 
 fn list(project: &Project) -> Private {

@@ -13,7 +13,7 @@ use veil_abi::channel;
 use veil_abi::config::BootConfig;
 use veil_abi::log::LOG_FULL_BLOCK;
 use veil_formats::settings::LOG_WHEN_FULL;
-use veil_launcher::{Services, Watch, Watcher};
+use veil_launcher::{RunOptions, Services, Watch, Watcher};
 use veil_log_owner::Signals;
 use veil_verifier::{Connection, Endpoint, Expectations, Framing, PeerKey, Target};
 
@@ -53,6 +53,25 @@ fn blocks(config: &BootConfig) -> bool {
     LOG_WHEN_FULL.read(|key| config.setting(key)) == Ok(LOG_FULL_BLOCK)
 }
 
+/// Fails if the log blocks when it is full, and no owner could reach it. `why` says why `run` cannot.
+pub fn check_trimmed(
+    launch: &RunOptions,
+    services: &Services,
+    blocks: bool,
+    why: anyhow::Error,
+) -> Result<()> {
+    let forwards = launch.forward.iter().any(|it| it.guest == channel::PORT);
+    let has_way_in = launch.port.is_some() || forwards;
+    if services.keeps_log && blocks && !has_way_in {
+        bail!(
+            "nobody could trim this VM's log, so its programs would hang once that is full: \
+             {why:#}, and there is no --port. Give --port P for the owner's `veilctl watch`, \
+             or build the image with --set log.when_full=drop"
+        );
+    }
+    Ok(())
+}
+
 pub struct Wish<'a> {
     pub project: &'a Project,
     pub options: &'a Options,
@@ -64,13 +83,14 @@ pub struct Wish<'a> {
 impl Wish<'_> {
     /// Fails if the log blocks when it is full, and nobody could ever trim it.
     pub fn watcher(&self, services: &Services, blocks: bool) -> Result<Option<Watcher>> {
+        let launch = &self.options.launch;
         let key = match self.options.no_watch {
             true => Err(anyhow!("--no-watch was given")),
             false => self.owner_key(services),
         };
         let key = match key {
             Ok(key) => key,
-            Err(why) => return self.check_trimmed(services, blocks, why).map(|()| None),
+            Err(why) => return check_trimmed(launch, services, blocks, why).map(|()| None),
         };
         let folder = services.keeps_log.then(|| folder(self.project)).transpose();
         let folder = folder.unwrap_or_else(|why| {
@@ -79,11 +99,8 @@ impl Wish<'_> {
         });
         let deliveries = self.deliveries()?;
         if folder.is_none() {
-            self.check_trimmed(
-                services,
-                blocks,
-                anyhow!("there is no place for an archive"),
-            )?;
+            let why = anyhow!("there is no place for an archive");
+            check_trimmed(launch, services, blocks, why)?;
         }
         if folder.is_none() && deliveries.is_none() {
             return Ok(None);
@@ -97,22 +114,9 @@ impl Wish<'_> {
             key,
             folder,
             deliveries,
-            needs_relay: blocks && self.has_own_kernel && self.options.launch.gdb.is_none(),
+            needs_relay: blocks && self.has_own_kernel && launch.gdb.is_none(),
             signals: Signals::default(),
         })))
-    }
-
-    fn check_trimmed(&self, services: &Services, blocks: bool, why: anyhow::Error) -> Result<()> {
-        let launch = &self.options.launch;
-        let forwards = launch.forward.iter().any(|it| it.guest == channel::PORT);
-        if services.keeps_log && blocks && launch.port.is_none() && !forwards {
-            bail!(
-                "nobody could trim this VM's log, so its programs would hang once that is full: \
-                 {why:#}, and there is no --port. Give --port P for the owner's `veilctl watch`, \
-                 or build the image with --set log.when_full=drop"
-            );
-        }
-        Ok(())
     }
 
     fn deliveries(&self) -> Result<Option<Deliveries>> {

@@ -4,6 +4,7 @@
 //! Children whose status matters are started and reaped on one thread, so that none is taken from
 //! under another.
 
+use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -21,9 +22,9 @@ use signal_hook::iterator::Signals;
 use veil_agent_protocol::{Control, Request};
 
 use crate::agent::{self, Session, Streams};
-use crate::complain;
 use crate::relay::Starter;
 use crate::shutdown::{self, AGENT_UNIT};
+use crate::{complain, systemd};
 
 /// The measured `guest.run`.
 const RUN_SCRIPT: &str = "/etc/veil/run";
@@ -136,6 +137,9 @@ impl Init {
                 self.shut_down(RebootCommand::PowerOff)?
             }
             Event::Start(session, request, streams) => {
+                if !getpid().is_init() {
+                    systemd::await_boot(File::from(streams[2].try_clone()?));
+                }
                 if let Err(status) = self.session.insert(session).start(&request, streams) {
                     self.finish(status);
                 }

@@ -10,6 +10,7 @@ mod run;
 mod shutdown;
 mod sigpipe;
 mod status;
+mod systemd;
 
 use std::io::{self, Read, Write};
 use std::process::ExitCode;
@@ -59,6 +60,9 @@ enum Command {
     /// Run the command that the host sends, as a service of systemd
     #[command(hide = true)]
     Agent,
+    /// Wait until systemd has started its units, or is stuck
+    #[command(hide = true)]
+    AwaitBoot,
 }
 
 fn main() -> ExitCode {
@@ -70,6 +74,10 @@ fn main() -> ExitCode {
         Command::Publish { name } => handover::publish(&name),
         Command::Relay => relay::run(),
         Command::Init { agent } => init::run(agent),
+        Command::AwaitBoot => {
+            systemd::await_boot(io::stderr());
+            Ok(())
+        }
         Command::Agent => init::run_as_service(),
     };
     match result {

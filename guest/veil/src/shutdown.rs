@@ -16,7 +16,7 @@ use std::{fs, io, thread};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, kill_process_group, wait};
 
-/// The agent's systemd unit, as /etc/veil/switch-root.sh names it.
+/// The agent's systemd unit, of /etc/veil/units/.
 pub const AGENT_UNIT: &str = "veil-agent.service";
 /// How long to wait for killed processes. One that is stuck must not keep the disks from being
 /// flushed.

@@ -78,6 +78,9 @@ impl Linux {
             let script = config.guest.run.clone().into_bytes();
             entries.push(Entry::file("etc/veil/run", 0o755, script));
         }
+        if config.guest.run_early {
+            entries.push(Entry::file("etc/veil/run-early", 0o644, Vec::new()));
+        }
         if !rules.is_empty() {
             let name = LOG_RULES_PATH.trim_start_matches('/');
             entries.push(Entry::file(name, 0o600, rules));

@@ -29,51 +29,30 @@ esac
 mount -t "$type" -o "$access$flags" "$device" $new || fail "root=$root: cannot mount it as $type"
 mount -t tmpfs -o nosuid,nodev,mode=755 tmpfs $new/run || fail "root=$root: it has no /run"
 kept=$new/run/veil
-mkdir $kept
-
-# The signed modules. The disk's /lib may be a link that only makes sense inside it.
-modules=/lib/modules/$(uname -r)
-if [ -d "$modules" ]; then
-	cp -a /lib/modules /bin/busybox $kept/
-	inside() { chroot $new /run/veil/busybox "$@"; }
-	if ! inside test -d "$modules" &&
-		! { inside mkdir -p /lib/modules && inside mount --bind /run/veil/modules /lib/modules; }; then
-		echo "veil: the root disk has no /lib/modules, so no more modules can load" >&2
-	fi
-	rm $kept/busybox
-fi
-
 units=$new/run/systemd/system
-mkdir -p $units/multi-user.target.wants $units/sysinit.target.wants
+mkdir -p $kept $units/multi-user.target.wants $units/basic.target.wants $units/sysinit.target.wants
+mkdir -m 700 $kept/secrets $kept/ssh
 cp /usr/bin/veil $kept/
+cp -a /etc/veil/units/* $units/
+
+# shellcheck source=guest/root/etc/veil/keep-modules.sh
+. /etc/veil/keep-modules.sh
 
 # These take the place of the guest tools' units, which may be older.
 sed 's|/usr/bin/veil|/run/veil/veil|' /etc/veil/veil-relay.service >$units/veil-relay.service
 cp /etc/veil/veil-relay.socket $units/
 ln -s ../veil-relay.service $units/sysinit.target.wants/
 
-# service NAME COMMAND: has systemd run it once the system is up.
-service() {
-	ln -s "../$1.service" $units/multi-user.target.wants/
-	cat >"$units/$1.service" <<-END
-		[Unit]
-		After=multi-user.target
-
-		[Service]
-		ExecStart=$2
-		Environment=HOME=/root
-		WorkingDirectory=-/root
-		StandardOutput=journal+console
-		RemainAfterExit=yes
-	END
-}
-
 if [ -e /etc/veil/run ]; then
 	cp /etc/veil/run $kept/
-	service veil-run '/bin/sh /run/veil/run'
+	if [ -e /etc/veil/run-early ]; then
+		ln -s ../veil-run-early.service $units/basic.target.wants/
+	else
+		ln -s ../veil-run.service $units/multi-user.target.wants/
+	fi
 fi
 if [ "$1" = --agent ]; then
-	service veil-agent '/run/veil/veil agent'
+	ln -s ../veil-agent.service $units/multi-user.target.wants/
 else
 	# The host types on every serial port, and can cause an emergency by withholding a device.
 	ln -s /dev/null $units/serial-getty@.service

@@ -60,6 +60,7 @@ pub struct Config {
 pub struct Guest {
     pub host_access: bool,
     pub run: String,
+    pub run_early: bool,
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
     pub command_line: CommandLine,

@@ -44,6 +44,9 @@ pub fn build(project: &Project) -> Result<()> {
     files::create_folder(&wanted)?;
     symlink(format!("../{UNIT}"), wanted.join(UNIT))?;
 
+    let script = project.root.join("packaging/guest-tools.postinst");
+    files::copy(&script, &root.join("DEBIAN/postinst"))?;
+
     let mut help = Command::new("help2man");
     help.env("SOURCE_DATE_EPOCH", super::EPOCH);
     help.args(["--no-info", "--name=reach Veil from inside the guest"]);

@@ -103,7 +103,9 @@ fn call(call: u32, name: &str, value: &[u8]) -> Result<Result<Vec<u8>, Error>> {
 /// With no terminal, the console is where somebody will look.
 fn announce(line: &str) {
     let mut options = File::options();
-    let options = options.write(true).custom_flags(OFlags::NOCTTY.bits() as i32);
+    let options = options
+        .write(true)
+        .custom_flags(OFlags::NOCTTY.bits() as i32);
     let _ = match options.open("/dev/console") {
         Ok(mut console) if !io::stderr().is_terminal() => console.write_all(line.as_bytes()),
         _ => io::stderr().write_all(line.as_bytes()),

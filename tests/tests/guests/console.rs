@@ -21,7 +21,11 @@ pub fn systemd_gives_the_host_no_login_without_host_access() {
     assert_eq!(control, "login active, 2 shells\n");
 
     let run = format!("guest.run=exec >/dev/console; {PROBE}; poweroff");
-    let closed = ["guest.host_access=false", "guest.unverified_root=true", &run];
+    let closed = [
+        "guest.host_access=false",
+        "guest.unverified_root=true",
+        &run,
+    ];
     let closed = closed.into_iter().flat_map(|it| ["--set", it]);
     project.run(disk.into_iter().chain(closed)).success();
     let console = project.console();

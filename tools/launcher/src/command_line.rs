@@ -49,7 +49,7 @@ pub fn build(
     line.platform(options, boot, platform, wiring);
     line.control(options, wiring);
     line.serial_ports(wiring);
-    line.storage(options);
+    line.storage(options, boot);
     line.network(options, wiring);
     line.0
 }
@@ -198,8 +198,10 @@ impl CommandLine {
         }
     }
 
-    fn storage(&mut self, options: &RunOptions) {
-        for (number, disk) in options.disk.iter().enumerate() {
+    fn storage(&mut self, options: &RunOptions, boot: &Boot) {
+        let root = boot.root_disk.iter().map(|it| (it, "on"));
+        let disks = root.chain(options.disk.iter().map(|it| (it, "off")));
+        for (number, (disk, read_only)) in disks.enumerate() {
             let name = format!("disk{number}");
             let driver = if disk.is_file() {
                 "file"
@@ -208,10 +210,11 @@ impl CommandLine {
             };
             self.add("-blockdev", "driver=raw")
                 .with("node-name", &name)
+                .with("read-only", read_only)
                 .with("file.driver", driver)
                 .with("file.filename", disk)
                 .add("-device", "virtio-blk-pci,num-queues=1")
-.with("drive", name);
+                .with("drive", name);
         }
         if let Some(folder) = &options.share {
             self.folder(SHARE_TAG, folder, "off");
@@ -270,6 +273,7 @@ pub(crate) mod tests {
             policy: Some(0x3_0133),
             kernel: None,
             initrd: None,
+            root_disk: None,
             uefi_command_line: None,
             host_access: HostAccess::Off,
             services: None,

@@ -156,7 +156,12 @@ struct Watching {
 
 impl Watching {
     /// [`Event::WatcherEnded`] comes when it is done.
-    fn start(watcher: Watcher, channel: SocketAddr, is_emulated: bool, events: SyncSender<Event>) -> Self {
+    fn start(
+        watcher: Watcher,
+        channel: SocketAddr,
+        is_emulated: bool,
+        events: SyncSender<Event>,
+    ) -> Self {
         let own = watcher.clone();
         let run = move || drop(events.send(Event::WatcherEnded(own.run(channel, is_emulated))));
         let thread = thread::spawn(run);

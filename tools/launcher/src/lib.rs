@@ -45,6 +45,8 @@ pub struct Boot {
     /// Offered to the image's loader, which checks them.
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
+    /// Comes before the disks of the options, and is read-only.
+    pub root_disk: Option<PathBuf>,
     /// For an image with OVMF, which takes this and the two files as QEMU offers them to any BIOS.
     pub uefi_command_line: Option<String>,
     pub host_access: HostAccess,

@@ -74,7 +74,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "ADDRESS", requires = "tap", value_parser = parse_mac)]
     pub mac: Option<Mac>,
 
-    /// Attach FILE, a raw image, as /dev/vda; may be repeated, for /dev/vdb and on
+    /// Attach FILE, a raw image, as the next of /dev/vda, /dev/vdb and so on; may be repeated
     #[arg(long, value_name = "FILE")]
     pub disk: Vec<PathBuf>,
 

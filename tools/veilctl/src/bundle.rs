@@ -3,18 +3,21 @@
 //! It has no list of its files: the image names the others by their hashes.
 
 use std::ffi::CStr;
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha384};
 use veil_abi::config::{BootConfig, BootFile};
 use veil_formats::settings::GUEST_HOST_ACCESS;
 
+use crate::config::OvmfChoice;
+use crate::debian::{self, Tree};
 use crate::files::{Limit, Output};
 use crate::image;
 use crate::linux::Linux;
-use crate::project::{CONFIG_FILE, IMAGE_FILE, Project};
+use crate::project::{CONFIG_FILE, IMAGE_FILE, Project, ROOT_FILE};
 
 pub const KERNEL_FILE: &str = "kernel";
 pub const INITRD_FILE: &str = "initrd";
@@ -24,6 +27,8 @@ pub struct Bundle {
     pub kernel: Vec<u8>,
     /// Empty if there is none.
     pub initrd: Vec<u8>,
+    /// That of an `[image]`.
+    pub root_disk: Option<PathBuf>,
     pub uefi_command_line: Option<String>,
     pub has_host_access: bool,
 }
@@ -41,33 +46,43 @@ fn is_measured(file: &BootFile, bytes: &[u8]) -> bool {
 }
 
 impl Bundle {
-    pub fn of_project(project: &Project, igvm: Vec<u8>, linux: Linux) -> Self {
-        Self {
+    pub fn of_project(project: &Project, igvm: Vec<u8>, linux: Linux) -> Result<Self> {
+        let guest = &project.config.guest;
+        Ok(Self {
             igvm,
             kernel: linux.kernel.bytes,
             initrd: linux.initrd.bytes,
-            uefi_command_line: project.config.uefi_command_line(),
-            has_host_access: project.config.guest.host_access,
-        }
+            root_disk: debian::current_disk(project)?,
+            uefi_command_line: (guest.ovmf != OvmfChoice::None).then_some(linux.command_line),
+            has_host_access: guest.host_access,
+        })
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
         let (igvm, config) = read_image(folder)?;
-        let read = |name, limit: Limit, measured| {
-            let path = folder.join(name);
-            let bytes = limit.read(&path)?;
+        let check = |path: &Path, belongs: bool| {
             ensure!(
-                is_measured(measured, &bytes),
+                belongs,
                 "{} does not belong to the {IMAGE_FILE} beside it; copy the whole bundle again",
                 path.display()
             );
-            Ok(bytes)
+            Ok(())
+        };
+        let read = |name, limit: Limit, measured| {
+            let path = folder.join(name);
+            let bytes = limit.read(&path)?;
+            check(&path, is_measured(measured, &bytes)).map(|()| bytes)
         };
         let command_line = CStr::from_bytes_until_nul(&config.command_line)?.to_str()?;
+        let root_disk = (command_line.contains(debian::MARK)).then(|| folder.join(ROOT_FILE));
+        if let Some(path) = &root_disk {
+            check(path, command_line.contains(&Tree::of(path)?.command_line()))?;
+        }
         Ok(Self {
             igvm,
             kernel: read(KERNEL_FILE, Limit::IMAGE, &config.kernel)?,
             initrd: read(INITRD_FILE, Limit::LARGE, &config.initrd)?,
+            root_disk,
             uefi_command_line: (config.ovmf.size != 0).then(|| command_line.into()),
             has_host_access: config.setting(GUEST_HOST_ACCESS) == Some("true"),
         })
@@ -92,6 +107,13 @@ impl Bundle {
         let kernel = claim(KERNEL_FILE, &self.kernel, earlier.map(|it| &it.kernel))?;
         let initrd = claim(INITRD_FILE, &self.initrd, earlier.map(|it| &it.initrd))?;
         let image = image::claim(&folder.join(IMAGE_FILE), force)?;
+        if let Some(disk) = &self.root_disk {
+            let output = Tree::claim(&folder.join(ROOT_FILE), force)?;
+            let mut copy = output.open_beside()?;
+            io::copy(&mut File::open(disk)?, copy.as_file_mut())
+                .with_context(|| format!("cannot copy {}", disk.display()))?;
+            output.replace_with(copy)?;
+        }
         kernel.write(&self.kernel)?;
         initrd.write(&self.initrd)?;
         image.write(&self.igvm)

@@ -30,6 +30,8 @@ enum Command {
     Init(init::Options),
     /// Write veil.igvm from veil.toml, and print its launch digest
     Build(build::Options),
+    /// Make the Debian root of veil.toml's [image] anew, and then build
+    Image(build::Options),
     /// Write a folder with all that a host needs to run the VM, and with no key
     Bundle(commands::bundle::Options),
     /// Print the launch digest of an SEV-SNP IGVM file
@@ -117,6 +119,7 @@ impl Cli {
         match self.command {
             Command::Init(options) => init::run(project, &options)?,
             Command::Build(options) => build::run(project, &options)?,
+            Command::Image(options) => commands::image::run(project, &options)?,
             Command::Bundle(options) => commands::bundle::run(project, &options)?,
             Command::Measure(options) => measure::run(project, &options)?,
             Command::Attest(options) => attest::run(project, &options)?,

@@ -88,8 +88,11 @@ pub fn to_text(path: &Path, bytes: &[u8]) -> Result<String> {
 /// Makes a file whole or not at all, and never in the place of another.
 pub fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let create = || -> Result<()> {
-        write_beside(path, bytes, mode)?
-            .persist_noclobber(path)
+        let mut file = open_beside(path, mode)?;
+        file.as_file_mut().write_all(bytes)?;
+        // The bytes are on the disk before they get their name, so a crash leaves no file cut short.
+        file.as_file().sync_all()?;
+        file.persist_noclobber(path)
             .map_err(|failure| failure.error)?;
         Ok(())
     };
@@ -122,6 +125,17 @@ impl Output {
         kind: &str,
         is_ours: impl FnOnce(&[u8]) -> bool,
     ) -> Result<Self> {
+        let is_ours = || limit.read(path).is_ok_and(|it| is_ours(&it));
+        Self::claim_unread(path, force, kind, is_ours)
+    }
+
+    /// The same, for a file that may be too large to read.
+    pub fn claim_unread(
+        path: &Path,
+        force: bool,
+        kind: &str,
+        is_ours: impl FnOnce() -> bool,
+    ) -> Result<Self> {
         let claim = || {
             let metadata = match fs::metadata(path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -131,7 +145,7 @@ impl Output {
                 metadata => metadata?,
             };
             ensure!(metadata.is_file(), "it is not a regular file");
-            if !force && metadata.len() > 0 && !limit.read(path).is_ok_and(|it| is_ours(&it)) {
+            if !force && metadata.len() > 0 && !is_ours() {
                 bail!("it exists, and is not {kind}; --force replaces it");
             }
             Ok((path.canonicalize()?, Some(metadata.permissions())))
@@ -143,27 +157,38 @@ impl Output {
 
     /// Whoever reads the file meanwhile gets all of the old or all of the new. Its mode stays.
     pub fn write(self, bytes: &[u8]) -> Result<()> {
-        let Self { place, permissions } = self;
-        let write = || -> Result<()> {
-            let size = Limit::new("", bytes.len() as u64);
-            let is_file = place.is_file();
-            if is_file && size.read(&place).is_ok_and(|old| old == bytes) {
-                return Ok(());
-            }
-            let mode = permissions.as_ref().map_or(PUBLIC, |_| PRIVATE);
-            let file = write_beside(&place, bytes, mode)?;
-            if let Some(permissions) = permissions {
+        let size = Limit::new("", bytes.len() as u64);
+        if self.place.is_file() && size.read(&self.place).is_ok_and(|old| old == bytes) {
+            return Ok(());
+        }
+        let mut file = self.open_beside()?;
+        (file.as_file_mut().write_all(bytes)).with_context(|| self.failure())?;
+        self.replace_with(file)
+    }
+
+    /// Returns an empty file to fill, for [`Self::replace_with`].
+    pub fn open_beside(&self) -> Result<NamedTempFile> {
+        let mode = self.permissions.as_ref().map_or(PUBLIC, |_| PRIVATE);
+        open_beside(&self.place, mode).with_context(|| self.failure())
+    }
+
+    pub fn replace_with(self, file: NamedTempFile) -> Result<()> {
+        let replace = || {
+            if let Some(permissions) = self.permissions.clone() {
                 file.as_file().set_permissions(permissions)?;
             }
-            file.persist(&place).map_err(|failure| failure.error)?;
-            Ok(())
+            file.as_file().sync_all()?;
+            file.persist(&self.place).map_err(|failure| failure.error)
         };
-        write().with_context(|| format!("cannot write {}", place.display()))
+        replace().map(drop).with_context(|| self.failure())
+    }
+
+    fn failure(&self) -> String {
+        format!("cannot write {}", self.place.display())
     }
 }
 
-/// The bytes are on the disk before they get their name, so a crash leaves no file cut short.
-fn write_beside(path: &Path, bytes: &[u8], mode: u32) -> Result<NamedTempFile> {
+fn open_beside(path: &Path, mode: u32) -> Result<NamedTempFile> {
     // tempfile's own errors have the random name, which would make each a new alarm of `watch`.
     let open = |it: &Path| {
         File::options()
@@ -173,10 +198,7 @@ fn write_beside(path: &Path, bytes: &[u8], mode: u32) -> Result<NamedTempFile> {
             .open(it)
     };
     let folder = path.parent().context("it is not a file's name")?;
-    let mut file = tempfile::Builder::new().make_in(folder, open)?;
-    file.as_file_mut().write_all(bytes)?;
-    file.as_file().sync_all()?;
-    Ok(file)
+    Ok(tempfile::Builder::new().make_in(folder, open)?)
 }
 
 #[cfg(test)]

@@ -98,8 +98,8 @@ fn boot_config(
     };
     boot.initrd = inputs.boot_file(initrd_name, &linux.initrd);
 
-    let command_line = config.command_line();
-    put_text(&mut boot.command_line, &command_line).context("guest.command_line")?;
+    let command_line = &linux.command_line;
+    put_text(&mut boot.command_line, command_line).context("guest.command_line")?;
     inputs.0.push(format!("command line: {command_line}"));
 
     boot.owner_key = inputs.key("keys.owner", &project.path(&config.keys.owner))?;
@@ -112,7 +112,7 @@ fn boot_config(
     if config.log.enabled {
         settings.extend(linux.rules.settings());
     }
-    settings.extend(root_disk::setting(&command_line).map(|it| format!("{GUEST_ROOT}={it}")));
+    settings.extend(root_disk::setting(command_line).map(|it| format!("{GUEST_ROOT}={it}")));
     settings.extend(ovmf.map(|it| format!("{GUEST_BOOT}={}", ovmf::setting(it))));
     inputs.0.push(format!("settings: {}", settings.join(" ")));
     for certificate in &linux.certificates {

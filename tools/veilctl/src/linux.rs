@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use cpio::newc;
 use veil_abi::log::LOG_RULES_PATH;
+use veil_formats::settings::VERIFIED_ROOT;
 
+use crate::debian::Record;
 use crate::files::{Limit, Output};
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::guest::{self, Signatures};
 use crate::project::{Project, installed};
+use crate::root_disk;
 use crate::rules::Rules;
 
 const DEFAULT_KERNEL: &str = "share/veil/guest/bzImage";
@@ -38,6 +41,7 @@ pub struct Linux {
     pub kernel: BootFile,
     /// With the certificates, the signed modules, the rules and `guest.run`. Empty if there is none.
     pub initrd: BootFile,
+    pub command_line: String,
     /// Whether both come from the install tree.
     pub is_default: bool,
     pub certificates: Vec<Certificate>,
@@ -55,6 +59,7 @@ impl Linux {
             rules: Rules::of_project(project)?,
             kernel: load_kernel(project, &options.kernel)?,
             initrd: read(initrd, "share/veil/guest/initrd.img", Limit::LARGE).context("initrd")?,
+            command_line: command_line(project)?,
             is_default,
             certificates: Vec::new(),
             signatures: None,
@@ -105,6 +110,19 @@ impl BootFile {
         let source = self.source.display();
         release(&self.bytes).with_context(|| format!("{source}: its header names no release"))
     }
+}
+
+fn command_line(project: &Project) -> Result<String> {
+    let config = &project.config;
+    if config.image.is_none() {
+        return Ok(config.command_line(""));
+    }
+    let line = config.command_line(&Record::of(project)?.tree.command_line());
+    ensure!(
+        root_disk::setting(&line) == Some(VERIFIED_ROOT),
+        "guest.command_line names a root disk, and so does [image]; remove one"
+    );
+    Ok(line)
 }
 
 pub fn load_kernel(project: &Project, option: &Option<PathBuf>) -> Result<BootFile> {

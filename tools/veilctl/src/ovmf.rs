@@ -44,12 +44,12 @@ pub fn prepare(file: &[u8], config: &Config, linux: &Linux) -> Result<Ovmf> {
         config.service_cpus() == 0 || ovmf.checks() == Checks::Everything,
         "this OVMF starts every vCPU, and log.mode = polled keeps one from it"
     );
-    let command_line = config.command_line();
+    let command_line = &linux.command_line;
     ensure!(
         command_line.is_ascii(),
         "OVMF passes on only a command line that is all ASCII"
     );
-    ovmf.expect(&linux.kernel.bytes, &linux.initrd.bytes, &command_line);
+    ovmf.expect(&linux.kernel.bytes, &linux.initrd.bytes, command_line);
     Ok(ovmf)
 }
 

@@ -11,6 +11,10 @@ use crate::config::{Config, Override};
 pub const CONFIG_FILE: &str = "veil.toml";
 pub const RULES_FILE: &str = "audit.rules";
 pub const IMAGE_FILE: &str = "veil.igvm";
+pub const ROOT_FILE: &str = "veil.root";
+pub const ROOT_RECORD_FILE: &str = "veil.root.json";
+/// Each run has a folder of its own there, since runs differ in their images.
+pub const LOG_FOLDER: &str = "veil.log";
 pub const BOOT_FOLDER: &str = "veil.boot";
 pub const KEYS_FOLDER: &str = "keys";
 pub const OWNER_KEY_FILE: &str = "keys/owner.key";

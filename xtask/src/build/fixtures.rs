@@ -19,6 +19,7 @@ pub const PACKAGES: &[&str] = &[
     "curl",
     "e2fsprogs",
     "gdb",
+    "iproute2",
     "python3-venv",
 ];
 

@@ -186,6 +186,7 @@ fn pack(work: TempDir, out: &Path) -> Result<[PathBuf; 2]> {
         fields: &[
             deb::dependencies(&programs(&usr)?)?,
             "Recommends: curl, gcc, libelf1, libssl3, make".into(),
+            "Suggests: cryptsetup-bin, mmdebstrap, squashfs-tools-ng, uidmap".into(),
         ],
     };
     let file = out.join(package.file_name());

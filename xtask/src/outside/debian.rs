@@ -12,7 +12,13 @@ use crate::process::CommandExt;
 use crate::project::Project;
 use crate::{files, ovmf, progress, setup};
 
-pub const PACKAGES: &[&str] = &["debootstrap", "e2fsprogs"];
+pub const PACKAGES: &[&str] = &[
+    "debootstrap",
+    "e2fsprogs",
+    "mmdebstrap",
+    "openssh-client",
+    "squashfs-tools-ng",
+];
 
 const SUITE: &str = "bookworm";
 const CONTENTS: [&str; 2] = [

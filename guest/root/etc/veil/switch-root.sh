@@ -8,13 +8,14 @@ fail() {
 	exit 1
 }
 
-access=ro flags='' type=ext4 init=/sbin/init
+access=ro flags='' type=ext4 init=/sbin/init is_image=false
 for word in ${command_line:?}; do
 	case $word in
 	ro | rw) access=$word ;;
 	rootflags=*) flags=,${word#*=} ;;
 	rootfstype=*) type=${word#*=} ;;
 	init=*) init=${word#*=} ;;
+	veil.root=image) is_image=true ;;
 	esac
 done
 set +f
@@ -27,6 +28,16 @@ case ${root:?} in
 esac
 [ -b "$device" ] || fail "root=$root: there is no such disk"
 mount -t "$type" -o "$access$flags" "$device" $new || fail "root=$root: cannot mount it as $type"
+# A disk from `veilctl image` cannot be written, so all changes outside /usr are kept in RAM.
+if $is_image; then
+	mkdir /mnt/ram /mnt/merged
+	mount -t tmpfs -o mode=755,size=25% changes /mnt/ram
+	mkdir /mnt/ram/upper /mnt/ram/work
+	mount -t overlay -o lowerdir=$new,upperdir=/mnt/ram/upper,workdir=/mnt/ram/work root /mnt/merged ||
+		fail "the root disk needs a kernel with overlayfs"
+	mount --bind $new/usr /mnt/merged/usr
+	new=/mnt/merged
+fi
 mount -t tmpfs -o nosuid,nodev,mode=755 tmpfs $new/run || fail "root=$root: it has no /run"
 kept=$new/run/veil
 units=$new/run/systemd/system

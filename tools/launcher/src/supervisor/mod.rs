@@ -308,7 +308,11 @@ impl<'a> Supervisor<'a> {
     }
 
     fn grace(&self, without_disk: Duration) -> Option<Duration> {
-        Some(if self.has_disk() { LONG_GRACE } else { without_disk })
+        Some(if self.has_disk() {
+            LONG_GRACE
+        } else {
+            without_disk
+        })
     }
 
     fn restarts(&self) -> bool {

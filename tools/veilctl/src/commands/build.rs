@@ -8,8 +8,10 @@ use super::{print, say};
 use crate::image::{self, Monitor};
 use crate::linux::{self, Linux, LinuxOptions};
 use crate::modules::guest::Signatures;
-use crate::project::{IMAGE_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, Project, ProjectOptions};
-use crate::{keys, root_disk};
+use crate::project::{
+    IMAGE_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, Project, ProjectOptions, ROOT_FILE,
+};
+use crate::{debian, keys, root_disk};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,16 +19,16 @@ pub struct Options {
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
-    /// Replace files that `veilctl build` did not write
+    /// Replace files that veilctl did not write
     #[arg(long)]
-    force: bool,
+    pub force: bool,
 
     /// Print JSON, with everything that the digest depends on
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
-    image: ImageOptions,
+    pub image: ImageOptions,
 }
 
 #[derive(clap::Args)]
@@ -52,6 +54,10 @@ impl ImageOptions {
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let project = Project::open(project)?;
     check_project(&project, options.image.monitor())?;
+    // Someone who only checks the digest may have the disk's record alone.
+    if project.path(ROOT_FILE).exists() {
+        debian::current_disk(&project)?;
+    }
     let linux = Linux::load(&project, &options.image.linux)?;
     for warning in &linux.rules.warnings {
         say(format_args!("warning: {warning}"));
@@ -96,7 +102,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
             "image": output.to_string_lossy(),
             "kernel": linux.kernel.source.to_string_lossy(),
             "initrd": initrd.to_string_lossy(),
-            "command_line": project.config.command_line(),
+            "command_line": linux.command_line,
             "inputs": built.inputs,
         }));
     }
@@ -114,7 +120,7 @@ pub fn check_project(project: &Project, monitor: Monitor) -> Result<()> {
 /// Without host access the image is meant for a host that is not trusted.
 fn check_root(project: &Project) -> Result<()> {
     let guest = &project.config.guest;
-    let root = root_disk::setting(&project.config.command_line());
+    let root = root_disk::setting(&project.config.command_line(""));
     ensure!(
         root.is_none_or(|it| it == VERIFIED_ROOT) || guest.host_access || guest.unverified_root,
         "guest.host_access is off, but the host could change the root disk, and so be root in the \

@@ -8,6 +8,7 @@ use crate::bundle::Bundle;
 use crate::image::{self, Monitor};
 use crate::linux::{Linux, LinuxOptions};
 use crate::modules::guest::Signatures;
+use crate::private;
 use crate::project::{Project, ProjectOptions};
 
 #[derive(clap::Args)]
@@ -28,7 +29,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let project = Project::open(project)?;
     check_project(&project, Monitor::Present)?;
     let linux = Linux::load(&project, &options.linux)?;
-    super::run::check_not_private(&project, &linux.initrd.source)?;
+    private::check_absent(&project, &linux.initrd.source)?;
     for warning in &linux.rules.warnings {
         say(format_args!("warning: {warning}"));
     }
@@ -38,7 +39,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     if let Some(signatures) = &linux.signatures {
         signatures.save(Signatures::claim(&project, options.force)?)?;
     }
-    let bundle = Bundle::of_project(&project, built.igvm, linux);
+    let bundle = Bundle::of_project(&project, built.igvm, linux)?;
     bundle.write(&options.folder, options.force)?;
     say(format_args!("wrote {}", options.folder.display()));
     if bundle.has_host_access {

@@ -7,6 +7,7 @@ pub mod call;
 pub mod doctor;
 pub mod enclave;
 pub mod files;
+pub mod image;
 pub mod init;
 pub mod key;
 pub mod known_hosts;

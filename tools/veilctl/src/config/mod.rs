@@ -1,5 +1,6 @@
 //! veil.toml.
 
+mod image;
 mod kci;
 mod log;
 mod overrides;
@@ -19,6 +20,7 @@ use veil_igvm::LaunchDigest;
 use veil_manifest::source::{self, excerpt};
 use veil_verifier::{KeyService, Tcb, printable};
 
+pub use self::image::Image;
 pub use self::kci::Kci;
 pub use self::log::{Log, Mode, WhenFull};
 pub use self::overrides::Override;
@@ -37,6 +39,7 @@ pub struct Config {
     version: Version,
     #[serde(default)]
     pub guest: Guest,
+    pub image: Option<Image>,
     #[serde(default)]
     pub keys: Keys,
     #[serde(default)]
@@ -169,15 +172,11 @@ impl Config {
     /// Its init may or may not start the agent.
     pub fn has_root_disk(&self) -> bool {
         let mut words = self.guest.command_line.0.split(' ');
-        words.any(|word| word.starts_with("root="))
+        self.image.is_some() || words.any(|word| word.starts_with("root="))
     }
 
-    /// What the host must give OVMF, if the image has that.
-    pub fn uefi_command_line(&self) -> Option<String> {
-        (self.guest.ovmf != OvmfChoice::None).then(|| self.command_line())
-    }
-
-    pub fn command_line(&self) -> String {
+    /// `root` has the words that boot the disk of an `[image]`.
+    pub fn command_line(&self, root: &str) -> String {
         // Each character on the serial console costs the guest several exits.
         let mut words = vec!["console=ttyS0", "panic=-1", "quiet"];
         // On a loaded host, Linux's checks of its clocks fail, and every other clock costs an exit.
@@ -194,7 +193,7 @@ impl Config {
             true => "veil.kci=1",
             false => "veil.kci=0",
         });
-        words.push(&self.guest.command_line.0);
+        words.extend([root, &self.guest.command_line.0]);
         words.push(match self.guest.host_access {
             true => "veil.host_access=1",
             false => "veil.host_access=0",

@@ -33,13 +33,16 @@ fn version_1_keeps_its_meaning() {
         ]
     );
     assert_eq!(
-        config.command_line(),
+        config.command_line(""),
         "console=ttyS0 panic=-1 quiet no_timer_check tsc=reliable audit=1 audit_backlog_limit=8192 \
          veil.kci=1 loglevel=7 mitigations=auto veil.host_access=1"
     );
     assert_eq!(
         (config.service_memory(), config.service_cpus()),
-        ((5 << 30) + KCI_MEMORY + ENC_MEMORY + HANDOVER_MEMORY + 8192, 1)
+        (
+            (5 << 30) + KCI_MEMORY + ENC_MEMORY + HANDOVER_MEMORY + 8192,
+            1
+        )
     );
     assert_eq!(config.guest.run, "auditctl -e 1\nexec /srv/start\n");
     assert_eq!(config.keys.readers.0, [Path::new("siem.pub")]);
@@ -49,7 +52,7 @@ fn version_1_keeps_its_meaning() {
 #[test]
 fn the_template_has_the_defaults_but_for_host_access_and_rules() {
     let bare = parse("version = 1", &[]).unwrap();
-    assert!(bare.command_line().ends_with(" veil.host_access=0"));
+    assert!(bare.command_line("").ends_with(" veil.host_access=0"));
     assert!(bare.settings().contains(&"log.when_full=block".into()));
     assert!(bare.log.has_default_rules());
     assert!(
@@ -85,8 +88,8 @@ fn a_service_that_is_off_takes_nothing() {
     ];
     let config = parse(SAMPLE, &off).unwrap();
     assert_eq!((config.service_memory(), config.service_cpus()), (8192, 0));
-    assert!(!config.command_line().contains("audit"));
-    assert!(config.command_line().contains(" veil.kci=0 "));
+    assert!(!config.command_line("").contains("audit"));
+    assert!(config.command_line("").contains(" veil.kci=0 "));
 }
 
 #[test]
@@ -230,7 +233,10 @@ fn a_secret_goes_to_linux_only_if_it_says_so() {
     let many = (0..33).map(|it| format!("{{ name = '{it}', linux = true }},"));
     for (tables, cause) in [
         ("{ name = 'a', file = 'f' }".into(), "either `enclave` or"),
-        ("{ name = 'a', enclave = 'm', linux = true }".into(), "either"),
+        (
+            "{ name = 'a', enclave = 'm', linux = true }".into(),
+            "either",
+        ),
         (for_linux("../a"), "letters, digits"),
         (for_linux("a").repeat(2), "two secrets"),
         (String::from_iter(many), "at most 32"),

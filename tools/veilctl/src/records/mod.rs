@@ -172,7 +172,7 @@ struct Versioned<T> {
 }
 
 /// Returns nothing if there is no such file.
-fn read_json<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
+pub fn read_json<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
     if (file.symlink_metadata()).is_err_and(|it| it.kind() == ErrorKind::NotFound) {
         return Ok(None);
     }
@@ -188,7 +188,7 @@ fn read_json<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
     parse().with_context(|| format!("cannot read {}", file.display()))
 }
 
-fn write_json(file: &Path, body: &impl Serialize) -> Result<()> {
+pub fn write_json(file: &Path, body: &impl Serialize) -> Result<()> {
     let version = VERSION;
     let text = serde_json::to_string_pretty(&Versioned { version, body })? + "\n";
     Output::claim(file, true, Limit::TEXT, "a record", |_| true)?.write(text.as_bytes())?;

@@ -1,5 +1,4 @@
 mod deliver;
-mod private;
 mod restart;
 mod watch;
 
@@ -13,17 +12,16 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use veil_launcher::{Boot, End, HostAccess, Private, RunOptions, Services, Watcher};
 
-pub use self::private::check_not_private;
 use super::build::{ImageOptions, check_project};
 use super::say;
 use crate::bundle::{Bundle, INITRD_FILE, KERNEL_FILE};
 use crate::files::{Limit, Output};
-use crate::image;
 use crate::linux::Linux;
 use crate::modules::guest::Signatures;
 use crate::project::{BOOT_FOLDER, IMAGE_FILE, Project, ProjectOptions, QEMU, installed};
 use crate::records::DEFAULT_NAME;
 use crate::target::Waivers;
+use crate::{image, private};
 use veil_log_owner::watch::Node;
 
 #[derive(clap::Args)]
@@ -151,7 +149,7 @@ fn of_project(project_options: &ProjectOptions, options: &Options) -> Result<Lau
         ));
     }
     Ok(Launch {
-        files: Bundle::of_project(&project, igvm, linux),
+        files: Bundle::of_project(&project, igvm, linux)?,
         folder: project.path(BOOT_FOLDER),
         host_access,
         services: image.map(|it| it.0),
@@ -186,6 +184,7 @@ impl Launch {
             igvm: keep(IMAGE_FILE, files.igvm)?,
             kernel: Some(keep(KERNEL_FILE, files.kernel)?),
             initrd: initrd.map(|bytes| keep(INITRD_FILE, bytes)).transpose()?,
+            root_disk: files.root_disk,
             uefi_command_line: files.uefi_command_line,
             host_access: self.host_access,
             services: self.services,

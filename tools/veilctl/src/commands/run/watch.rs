@@ -21,12 +21,10 @@ use super::Options;
 use super::deliver::Deliveries;
 use crate::commands::say;
 use crate::delivery::Plan;
-use crate::project::{OWNER_KEY_FILE, Project};
+use crate::project::{LOG_FOLDER, OWNER_KEY_FILE, Project};
 use crate::target::expectations_of_policy;
 use crate::{git, keys};
 
-/// In the project. Each run has a folder of its own there, since runs differ in their images.
-pub const LOG_FOLDER: &str = "veil.log";
 /// No boot takes this long to start its relay.
 const RELAY_PATIENCE: Duration = Duration::from_secs(120);
 

@@ -7,13 +7,12 @@ use anyhow::{Result, anyhow, ensure};
 use veil_launcher::{Private, RunOptions};
 use veil_manifest::source::{Launch, signature_path};
 
-use super::watch::LOG_FOLDER;
 use crate::config::OvmfChoice;
 use crate::files::Limit;
 use crate::linux::Linux;
 use crate::project::{
-    BOOT_FOLDER, CONFIG_FILE, IMAGE_FILE, KEYS_FOLDER, Project, SIGNATURES_FILE, STATE_FOLDER,
-    installed,
+    BOOT_FOLDER, CONFIG_FILE, IMAGE_FILE, KEYS_FOLDER, LOG_FOLDER, Project, ROOT_FILE,
+    ROOT_RECORD_FILE, SIGNATURES_FILE, STATE_FOLDER, installed,
 };
 use crate::records::Records;
 use crate::{git, keys};
@@ -27,22 +26,25 @@ pub fn of_project(project: &Project, linux: &Linux, launch: &RunOptions) -> Resu
     let mut private = list(project);
     (private.read_only).extend(approved_files(project, launch.share.as_deref())?);
     for given in launch.disk.iter().chain([&linux.initrd.source]) {
-        check_not_private(project, given)
+        check_absent(project, given)
             .map_err(|it| anyhow!("{it}, which a guest gets only with --allow-key-access"))?;
     }
     Ok(private)
 }
 
-pub fn check_not_private(project: &Project, given: &Path) -> Result<()> {
+/// Fails if a file or folder is, or holds, one of the project's keys or secrets.
+pub fn check_absent(project: &Project, given: &Path) -> Result<()> {
     let (private, Ok(place)) = (list(project), given.canonicalize()) else {
         return Ok(());
     };
-    let secret = private.keys.iter().chain(&private.hidden);
-    ensure!(
-        (secret.flat_map(fs::canonicalize)).all(|it| !place.starts_with(it)),
-        "{} is a private key or a secret of the project",
-        given.display()
-    );
+    for secret in (private.keys.iter().chain(&private.hidden)).flat_map(fs::canonicalize) {
+        let verb = if place.is_dir() { "holds" } else { "is" };
+        ensure!(
+            !place.starts_with(&secret) && !secret.starts_with(&place),
+            "{} {verb} a private key or a secret of the project",
+            given.display()
+        );
+    }
     Ok(())
 }
 
@@ -64,6 +66,8 @@ fn trusted_files(project: &Project) -> Vec<PathBuf> {
     let fixed = [
         CONFIG_FILE,
         IMAGE_FILE,
+        ROOT_FILE,
+        ROOT_RECORD_FILE,
         SIGNATURES_FILE,
         BOOT_FOLDER,
         LOG_FOLDER,
@@ -83,6 +87,7 @@ fn trusted_files(project: &Project) -> Vec<PathBuf> {
         .chain(&config.guest.kernel)
         .chain(&config.guest.initrd)
         .chain(&config.firmware.services)
+        .chain(config.image.iter().flat_map(|it| &it.files))
         .chain(ovmf);
     let all = fixed.map(Path::new).chain(named.map(PathBuf::as_path));
     let all = all.chain(config.log.rules()).map(|it| project.path(it));
@@ -161,6 +166,7 @@ mod tests {
         kci = { certificates = ["6"], signing_key = "signing" }
         policy = { crls = ["7"], certs = ["10"] }
         log.rules = "8"
+        image.files = "11"
         firmware.services = "9"
         secret = [{ name = "a", enclave = "m", file = "real", emulator_file = "trial" }]
     "#;
@@ -179,7 +185,7 @@ mod tests {
             (private.hidden, "real trial keys veil.state"),
             (
                 private.read_only,
-                "1 2 3 4 5 6 7 8 9 10 veil.log veil.initrd",
+                "1 2 3 4 5 6 7 8 9 10 11 veil.log veil.initrd veil.root veil.root.json",
             ),
         ] {
             for name in names.split(' ') {

@@ -1,0 +1,95 @@
+#!/bin/sh
+# Runs as root in a new Debian root, and makes it a Veil guest. The owner's files and script come
+# after Veil's settings, so that they can replace them.
+set -eu
+umask 022
+cd /
+
+# put FILE: writes standard input to it.
+put() {
+	mkdir -p "${1%/*}"
+	cat >"$1"
+}
+
+# enable UNIT: unlike systemctl, this enables no unit that waits for a second card.
+enable_unit() {
+	mkdir -p /etc/systemd/system/multi-user.target.wants
+	ln -sf "/lib/systemd/system/$1" /etc/systemd/system/multi-user.target.wants/
+}
+
+# The initrd mounts on the first, and the agent on the second.
+mkdir -p /lib/modules /mnt/share /usr/local/bin
+ln -s /run/veil/veil /usr/local/bin/veil
+echo veil >/etc/hostname
+printf '127.0.0.1 localhost veil\n::1 localhost\n' >/etc/hosts
+
+# Changes to the root are kept in RAM. Users must not be able to take all of it.
+put /etc/fstab <<'END'
+tmpfs /tmp tmpfs nosuid,nodev,mode=1777,size=20% 0 0
+tmpfs /var/tmp tmpfs nosuid,nodev,mode=1777,size=10% 0 0
+END
+rm -rf /var/log/journal
+
+# Otherwise journald turns auditing off, and logins go unrecorded.
+put /etc/systemd/journald.conf.d/veil.conf <<'END'
+[Journal]
+Audit=yes
+END
+
+put /etc/systemd/network/80-tap.network <<'END'
+# The card of `veilctl run --tap`. The initrd sets eth0 up.
+[Match]
+Name=eth1
+
+[Network]
+DHCP=yes
+
+[DHCPv4]
+ClientIdentifier=mac
+UseHostname=no
+END
+enable_unit systemd-networkd.service
+
+# The host can read the disk, so keys that the packages made are made again at each boot.
+rm -f /etc/ssh/ssh_host_*
+if [ -e /etc/ssl/private/ssl-cert-snakeoil.key ]; then
+	find /etc/ssl -name 'ssl-cert-snakeoil.*' -delete -o -lname 'ssl-cert-snakeoil.*' -delete
+	put /lib/systemd/system/veil-snakeoil.service <<-'END'
+		[Unit]
+		Description=Self-signed certificate for this boot
+		DefaultDependencies=no
+		After=sysinit.target
+		Before=basic.target
+
+		[Service]
+		Type=oneshot
+		ExecStart=make-ssl-cert generate-default-snakeoil
+	END
+	enable_unit veil-snakeoil.service
+fi
+
+# The script may need the builder's name server, but the digest must not depend on it.
+cp /etc/resolv.conf /tmp/resolv.conf 2>/dev/null || true
+if [ -s /tmp/files.tar ]; then
+	tar --extract --file=/tmp/files.tar --keep-directory-symlink --no-overwrite-dir
+fi
+env -i HOME=/root PATH=/usr/sbin:/usr/bin:/sbin:/bin SOURCE_DATE_EPOCH="$SOURCE_DATE_EPOCH" \
+	sh -e /tmp/setup.sh </dev/null >&2 || {
+	echo "veilctl: image.setup failed" >&2
+	exit 1
+}
+if [ ! -L /etc/resolv.conf ] && cmp -s /etc/resolv.conf /tmp/resolv.conf; then
+	echo 'nameserver 10.0.2.3' >/etc/resolv.conf
+fi
+rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/0000* /var/cache/debconf/*-old
+
+# A key that is part of a package is public anyway.
+grep -rlsIE -e '^-----BEGIN [A-Z ]*PRIVATE KEY-----' -D skip \
+	/boot /etc /home /opt /root /srv /usr /var >/tmp/keys || true
+while read -r file; do
+	if ! dpkg-query --search "$file" >/dev/null 2>&1; then
+		echo "veilctl: $file holds a private key, and the host can read the root disk." \
+			"Leave it out, or remove it in image.setup, and deliver it as a [[secret]]" >&2
+		exit 1
+	fi
+done </tmp/keys

@@ -5,8 +5,10 @@ mod audit;
 mod console;
 mod debian;
 mod disk;
+mod image;
 mod ovmf;
 mod relay;
+mod units;
 mod verdict;
 
 use std::path::PathBuf;
@@ -39,6 +41,8 @@ fn main() {
         debian::boots_directly_with_every_service,
         debian::boots_through_ovmf_with_every_service,
         debian::a_changed_block_of_systemd_is_refused,
+        image::it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host,
+        units::its_modules_load_beside_veils_and_no_unit_holds_the_boot_up,
         relay::systemd_keeps_it_without_the_guest_tools_and_ends_the_boot_cleanly,
         relay::it_serves_while_systemd_shuts_down,
         ovmf::linux_gets_only_the_loaders_tables_and_every_vcpu_and_all_memory,

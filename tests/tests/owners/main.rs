@@ -1,6 +1,7 @@
 //! What the owner of an enclave and the client of a vault do: measure, verify, provision and seal.
 
 mod evidence;
+mod handover;
 mod sealing;
 mod tls;
 mod updates;

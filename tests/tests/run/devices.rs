@@ -142,6 +142,7 @@ fn bad_options_are_named_before_any_vm_starts() {
     let taken = listener.local_addr().unwrap().port().to_string();
     let (forward, free) = (format!("{taken}:80"), free_port().to_string());
     fs::write(project.file("empty"), "").unwrap();
+    fs::write(project.file("disk"), "blank").unwrap();
     for (options, cause) in [
         (&["--port", &taken][..], "in use"),
         (&["--forward", &forward], "in use"),
@@ -149,6 +150,8 @@ fn bad_options_are_named_before_any_vm_starts() {
         (&["--disk", "missing"], "missing: there is no such file"),
         (&["--disk", "empty"], "empty: it is empty"),
         (&["--disk", "share"], "Is a directory"),
+        (&["--disk", "disk", "--disk", "./disk"], "given twice"),
+        (&["--tap", "veil-missing"], "--tap: cannot find"),
         (&["--share", "missing"], "--share: cannot use missing"),
         (&["--share", "empty"], "Not a directory"),
         (&["--stats", "missing/stats"], "--stats: cannot use"),

@@ -1,5 +1,6 @@
 //! `veilctl run`: a command's streams, the VM's devices, and each way in which it ends.
 
+mod bundle;
 mod devices;
 mod endings;
 mod files;

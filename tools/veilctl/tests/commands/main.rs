@@ -1,5 +1,6 @@
 //! The commands that need neither an install tree nor a VM.
 
+mod images;
 mod inputs;
 mod keys_and_git;
 mod outputs;

@@ -93,6 +93,11 @@ pub fn it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host() {
     sh("touch /usr/note").ends_with(1, "Read-only");
     sh("veil take app").ends_with(1, "taken once");
     sh("touch /etc/note; modprobe tun; systemctl reload ssh").success();
+    wait_until("sshd listened again", || sh("true").status == 0);
+    // As `cp` replaces a file: it empties it first.
+    shell(project.path(), ": >host/veil.root");
+    sh("echo 3 >/proc/sys/vm/drop_caches; perl -e 1").success();
+    shell(project.path(), "cp veil.root host/");
     let _ = sh("reboot");
     assert_ne!(boot(), keys);
     let _ = sh("poweroff");
@@ -109,8 +114,11 @@ pub fn it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host() {
 
     fs::write(project.file("files/new"), "").unwrap();
     (project.veilctl(["bundle", "host"])).ends_with(1, "have changed since");
-    shell(project.path(), "cp keys/admin files/root/.ssh/id");
+    shell(
+        project.path(),
+        "mkdir files/app; sed 's/^/  /' keys/admin >files/app/config",
+    );
     let refused = project.veilctl(["image"]);
-    refused.ends_with(1, "/root/.ssh/id holds a private key");
+    refused.ends_with(1, "/app/config holds a private key");
     shell(project.path(), "cmp veil.root host/veil.root");
 }

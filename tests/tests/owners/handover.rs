@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
 use veil_tests::{Project, Running, Vm, wait_until};
 
 const SECRET: &str = "a planted secret";
@@ -51,6 +52,9 @@ fn only_roots_first_use_gets_a_secret_or_names_the_host_key() {
     vm.sh(&publish("FIRST")).success();
     vm.sh(&publish("LATER")).ends_with(1, "another value");
     assert_eq!(known_hosts().success(), "[db]:2222 ssh-ed25519 FIRST\n");
+    let named = |name| vm.veilctl(["known-hosts", "db", "--name", name]);
+    named("default").success();
+    named("other").ends_with(1, "not been given the name other");
     let impostor = vm.veilctl(["known-hosts", "db", "--digest", &"ab".repeat(48)]);
     impostor.ends_with(1, "digest");
     assert!(impostor.stdout.is_empty());
@@ -61,6 +65,13 @@ fn only_roots_first_use_gets_a_secret_or_names_the_host_key() {
         assert_eq!(log.matches(&record).count(), 1, "{record}");
     }
     assert!(!log.contains(SECRET) && !vm.console().contains(SECRET));
+
+    // As `watch` notes it when the host shows another boot and hides this one.
+    let file = vm.project().file("veil.state/emulator/default/boots.json");
+    let mut boots: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    boots["replaced"] = json!([boots["current"].take()]);
+    fs::write(file, boots.to_string()).unwrap();
+    known_hosts().ends_with(1, "a later one has the name default");
 }
 
 #[test]

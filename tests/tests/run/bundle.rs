@@ -96,7 +96,10 @@ fn a_panic_a_signal_and_the_time_limit_end_the_restarts() {
 #[test]
 fn a_bad_bundle_or_place_for_one_is_refused_and_nothing_is_lost() {
     let (owner, host) = (Project::new(), host());
-    owner.veilctl(["bundle", "."]).ends_with(1, "is a project");
+    for folder in [".", "keys"] {
+        let refused = owner.veilctl(["bundle", folder]);
+        refused.ends_with(1, "holds a private key");
+    }
     let with_key = owner.veilctl(["bundle", "out", "--initrd", "keys/owner.key"]);
     with_key.ends_with(1, "is a private key");
     fs::write(owner.file("share/kernel"), "mine").unwrap();

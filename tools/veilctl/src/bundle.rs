@@ -17,7 +17,7 @@ use crate::debian::{self, Tree};
 use crate::files::{Limit, Output};
 use crate::image;
 use crate::linux::Linux;
-use crate::project::{CONFIG_FILE, IMAGE_FILE, Project, ROOT_FILE};
+use crate::project::{IMAGE_FILE, Project, ROOT_FILE};
 
 pub const KERNEL_FILE: &str = "kernel";
 pub const INITRD_FILE: &str = "initrd";
@@ -90,11 +90,6 @@ impl Bundle {
 
     /// Replaces only an earlier bundle's files, unless it has `force`, and leaves all others.
     pub fn write(&self, folder: &Path, force: bool) -> Result<()> {
-        ensure!(
-            !folder.join(CONFIG_FILE).exists(),
-            "{} is a project, whose keys must not go to a host; name a folder of its own",
-            folder.display()
-        );
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
         let earlier = read_image(folder).ok().map(|it| it.1);
         let claim = |name, new: &[u8], old: Option<&BootFile>| {

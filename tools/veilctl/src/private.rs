@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use veil_launcher::{Private, RunOptions};
 use veil_manifest::source::{Launch, signature_path};
+use zeroize::Zeroizing;
 
 use crate::config::OvmfChoice;
 use crate::files::Limit;
@@ -32,17 +33,36 @@ pub fn of_project(project: &Project, linux: &Linux, launch: &RunOptions) -> Resu
     Ok(private)
 }
 
-/// Fails if a file or folder is, or holds, one of the project's keys or secrets.
+/// Fails if a file or folder is, or holds, one of the project's keys or secrets, or a copy of one.
 pub fn check_absent(project: &Project, given: &Path) -> Result<()> {
     let (private, Ok(place)) = (list(project), given.canonicalize()) else {
         return Ok(());
     };
-    for secret in (private.keys.iter().chain(&private.hidden)).flat_map(fs::canonicalize) {
-        let verb = if place.is_dir() { "holds" } else { "is" };
+    let paths = private.keys.iter().chain(&private.hidden);
+    let paths = Vec::from_iter(paths.flat_map(fs::canonicalize));
+    let verb = if place.is_dir() { "holds" } else { "is" };
+    ensure!(
+        (paths.iter()).all(|it| !place.starts_with(it) && !it.starts_with(&place)),
+        "{} {verb} a private key or a secret of the project",
+        given.display()
+    );
+    let files = paths.iter().filter(|it| it.is_file());
+    let secrets = Vec::from_iter(files.flat_map(|it| Limit::KEY.read(it)).map(Zeroizing::new));
+    let mut pending = vec![place];
+    while let Some(path) = pending.pop() {
+        let unreadable = || format!("cannot read {}", path.display());
+        let metadata = path.symlink_metadata().with_context(unreadable)?;
+        if metadata.is_dir() {
+            let entries = fs::read_dir(&path).with_context(unreadable)?;
+            pending.extend(entries.flatten().map(|it| it.path()));
+        }
+        let is_copy_of = |secret: &Zeroizing<Vec<u8>>| {
+            metadata.len() == secret.len() as u64 && fs::read(&path).is_ok_and(|it| it == **secret)
+        };
         ensure!(
-            !place.starts_with(&secret) && !secret.starts_with(&place),
-            "{} {verb} a private key or a secret of the project",
-            given.display()
+            !metadata.is_file() || metadata.len() == 0 || !secrets.iter().any(is_copy_of),
+            "{} is a private key or a secret of the project",
+            path.display()
         );
     }
     Ok(())

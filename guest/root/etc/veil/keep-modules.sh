@@ -11,19 +11,22 @@ merge_modules() {
 		inside mkdir -p /lib/modules /lib/.veil-overlay
 		layers=lowerdir=/run/veil/modules,upperdir=/lib/modules,workdir=/lib/.veil-overlay
 	elif $has_own; then
-		mkdir "$kept/index" "$kept/overlay"
+		mkdir "${kept:?}/index" "$kept/overlay"
 		layers=lowerdir=/lib/modules:/run/veil/modules,upperdir=/run/veil/index,workdir=/run/veil/overlay
 	fi
 	if [ -z "${layers-}" ] || ! inside mount -t overlay -o "$layers" modules /lib/modules; then
-		! $has_own && inside mount --bind /run/veil/modules /lib/modules
+		! $has_own && inside mount --bind /run/veil/modules /lib/modules || return
+		access=ro
 	elif $has_own; then
 		chroot "$new" depmod || echo "veil: depmod failed, so modprobe misses some modules" >&2
 	fi
+	# A module that was installed into RAM would be lost without a word.
+	[ "$access" = rw ] || inside mount -o remount,bind,ro modules /lib/modules
 }
 
 modules=/lib/modules/$(uname -r)
 if [ -d "$modules" ]; then
-	cp -a /lib/modules /bin/busybox "${kept:?}/"
+	cp -a /lib/modules /bin/busybox "$kept/"
 	# Only a kernel's whole set of modules has this file.
 	inside test -e "$modules/modules.order" || merge_modules ||
 		echo "veil: cannot mount on the root disk's /lib/modules, so no more modules can load" >&2

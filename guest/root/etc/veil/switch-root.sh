@@ -45,6 +45,9 @@ mkdir -p $kept $units/multi-user.target.wants $units/basic.target.wants $units/s
 mkdir -m 700 $kept/secrets $kept/ssh
 cp /usr/bin/veil $kept/
 cp -a /etc/veil/units/* $units/
+if [ -e $new/etc/systemd/system/ssh.service ]; then
+	rm -r $units/ssh.service.d
+fi
 
 # shellcheck source=guest/root/etc/veil/keep-modules.sh
 . /etc/veil/keep-modules.sh

@@ -197,6 +197,7 @@ impl<'a> Supervisor<'a> {
             Event::Emulator(Report::Stop(stop)) => {
                 self.end_of_log = stop.end_of_log(self.phase == Phase::Parking);
                 self.was_reset |= matches!(stop, Stop::Reset) && self.ending.is_none();
+                self.was_reset &= !matches!(stop, Stop::Breach { .. });
                 self.conclude(Ending::Stopped(stop));
             }
             Event::Emulator(Report::LinuxStopped) => self.begin_hold(),

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::build::check_project;
 use super::{print, say};
@@ -29,7 +29,9 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let project = Project::open(project)?;
     check_project(&project, Monitor::Present)?;
     let linux = Linux::load(&project, &options.linux)?;
-    private::check_absent(&project, &linux.initrd.source)?;
+    for given in [&options.folder, &linux.initrd.source] {
+        private::check_absent(&project, given).context("the host must get no key")?;
+    }
     for warning in &linux.rules.warnings {
         say(format_args!("warning: {warning}"));
     }

@@ -1,13 +1,17 @@
 //! `veilctl known-hosts`: the ssh host key of an attested VM, for OpenSSH's `KnownHostsCommand`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use veil_abi::call::{Error, SERVICE_HANDOVER};
 use veil_abi::handover::{OWNER_READ, SSH_HOST_KEY, parse_name};
+use veil_log_owner::watch::Node;
 use veil_verifier::Error::Refused;
-use veil_verifier::Target;
+use veil_verifier::{Connection, Target};
 
 use super::print;
+use crate::delivery::calls;
 use crate::project::ProjectOptions;
+use crate::records::{Boots, Records};
+use crate::status::Status;
 use crate::target::{Patience, TargetOptions, Vm};
 
 #[derive(clap::Args)]
@@ -15,6 +19,10 @@ pub struct Options {
     /// The name that ssh looks for, which it gives as %H
     #[arg(value_parser = parse_host)]
     host: String,
+
+    /// Accept only the VM that `watch` or `run` has given this name
+    #[arg(long, value_name = "NAME")]
+    name: Option<Node>,
 
     #[command(flatten)]
     patience: Patience,
@@ -33,7 +41,17 @@ fn parse_host(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
-    let mut vm = Vm::new(project, &options.target)?.connect(options.patience.timeout())?;
+    // Whoever has broken into an old image or an old boot must not get the user's session.
+    let target = Vm::new(project, &options.target)?.for_deliveries();
+    let mut vm = target.connect(options.patience.timeout())?;
+    check_not_replaced(&Records::of(target.project()), &vm)?;
+    if let Some(name) = &options.name {
+        let status = Status::fetch(&mut vm)?;
+        ensure!(
+            status.get("enc", "vm_name") == Some(name.as_ref()),
+            "the VM that answers has not been given the name {name}"
+        );
+    }
     let name = parse_name(SSH_HOST_KEY).map_err(anyhow::Error::msg)?;
     let published = match vm.call(SERVICE_HANDOVER, OWNER_READ, &name) {
         Err(Refused(Error::NOT_FOUND)) => bail!(
@@ -45,6 +63,18 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     let [kind, key] = public_key(&published)
         .context("what the VM has published as its ssh host key is not a public key")?;
     print(format_args!("{} {kind} {key}", options.host))
+}
+
+fn check_not_replaced(records: &Records, vm: &Connection) -> Result<()> {
+    let (machine, epoch) = (calls::machine(vm), hex::encode(vm.attested().epoch()));
+    for name in records.names(machine) {
+        let boots = Boots::read(&records.of_vm(machine, &name)?)?.unwrap_or_default();
+        ensure!(
+            !boots.replaced.contains(&epoch),
+            "the boot {epoch} still answers, though a later one has the name {name}"
+        );
+    }
+    Ok(())
 }
 
 /// Returns the kind and the key, and none of the VM's other text, which could name other hosts.

@@ -73,9 +73,10 @@ impl Tree {
     pub fn command_line(&self) -> String {
         let (blocks, hash) = (self.blocks, hex::encode(self.root_hash));
         let sectors = u64::from(blocks) * (BLOCK_SIZE / 512);
-        // systemd would take credentials, such as root's password, from what the host offers.
+        // systemd would take root's password, and partitions to mount, from what the host offers.
         format!(
             "root=/dev/dm-0 rootfstype=squashfs {MARK} net.ifnames=0 systemd.import_credentials=no \
+             systemd.gpt_auto=no \
              dm-mod.create=\"root,,,ro,0 {sectors} verity 1 /dev/vda /dev/vda {BLOCK_SIZE} \
              {BLOCK_SIZE} {blocks} {blocks} sha256 {hash} - 1 panic_on_corruption\""
         )

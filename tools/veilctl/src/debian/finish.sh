@@ -2,6 +2,7 @@
 # Runs as root in a new Debian root, and makes it a Veil guest. The owner's files and script come
 # after Veil's settings, so that they can replace them.
 set -eu
+export LC_ALL=C
 umask 022
 cd /
 
@@ -11,7 +12,7 @@ put() {
 	cat >"$1"
 }
 
-# enable UNIT: unlike systemctl, this enables no unit that waits for a second card.
+# enable_unit UNIT: unlike systemctl, this enables no unit that waits for a second card.
 enable_unit() {
 	mkdir -p /etc/systemd/system/multi-user.target.wants
 	ln -sf "/lib/systemd/system/$1" /etc/systemd/system/multi-user.target.wants/
@@ -20,6 +21,8 @@ enable_unit() {
 # The initrd mounts on the first, and the agent on the second.
 mkdir -p /lib/modules /mnt/share /usr/local/bin
 ln -s /run/veil/veil /usr/local/bin/veil
+# This copy of the builder's has its mode too.
+rm -f /etc/hostname
 echo veil >/etc/hostname
 printf '127.0.0.1 localhost veil\n::1 localhost\n' >/etc/hosts
 
@@ -69,7 +72,7 @@ if [ -e /etc/ssl/private/ssl-cert-snakeoil.key ]; then
 fi
 
 # The script may need the builder's name server, but the digest must not depend on it.
-cp /etc/resolv.conf /tmp/resolv.conf 2>/dev/null || true
+[ -L /etc/resolv.conf ] || { touch /etc/resolv.conf && cp /etc/resolv.conf /tmp/; }
 if [ -s /tmp/files.tar ]; then
 	tar --extract --file=/tmp/files.tar --keep-directory-symlink --no-overwrite-dir
 fi
@@ -79,15 +82,17 @@ env -i HOME=/root PATH=/usr/sbin:/usr/bin:/sbin:/bin SOURCE_DATE_EPOCH="$SOURCE_
 	exit 1
 }
 if [ ! -L /etc/resolv.conf ] && cmp -s /etc/resolv.conf /tmp/resolv.conf; then
+	rm /etc/resolv.conf
 	echo 'nameserver 10.0.2.3' >/etc/resolv.conf
 fi
 rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/0000* /var/cache/debconf/*-old
 
-# A key that is part of a package is public anyway.
-grep -rlsIE -e '^-----BEGIN [A-Z ]*PRIVATE KEY-----' -D skip \
-	/boot /etc /home /opt /root /srv /usr /var >/tmp/keys || true
+# The key may be indented, or in a JSON string. One that a package has just so is public anyway.
+find / -xdev \( -path /tmp -o -name __pycache__ \) -prune -o -type f -exec grep -lzP -e \
+	'-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[nr])*[A-Za-z0-9+/]{40}' {} + >/tmp/keys || true
 while read -r file; do
-	if ! dpkg-query --search "$file" >/dev/null 2>&1; then
+	sum=$(md5sum <"$file")
+	if ! grep -qF "${sum%% *}" /var/lib/dpkg/status /var/lib/dpkg/info/*.md5sums; then
 		echo "veilctl: $file holds a private key, and the host can read the root disk." \
 			"Leave it out, or remove it in image.setup, and deliver it as a [[secret]]" >&2
 		exit 1

@@ -87,6 +87,7 @@ impl<'a> Recipe<'a> {
     /// Covers all that decides the file system, but for the packages' contents.
     pub fn hash(&self) -> Result<String> {
         let names = [&*self.image.suite.0].into_iter().chain(self.packages());
+        let names = names.chain(self.image.mirrors.iter().map(String::as_str));
         let mut hash = Sha256::new_with_prefix(Vec::from_iter(names).join(" "));
         let mut buffer = vec![0; 1 << 16];
         for name in INPUTS {

@@ -28,7 +28,11 @@ fn a_bad_image_is_refused_before_anything_is_installed() {
     assert_fails(&folder, &["image"], "has no [image]");
     let open = ["image", "--set=image.packages=nginx"];
     assert_fails(&folder, &open, "guest.host_access is on");
+    fs::create_dir_all(folder.path().join("files/app")).unwrap();
+    let [root, copy] = ["keys/sealing.key", "files/app/data"].map(|it| folder.path().join(it));
+    fs::copy(root, copy).unwrap();
     for (setting, cause) in [
+        ("image.files=files", "app/data is a private key"),
         ("image.packages=['--hook=x']", "one of Debian's names"),
         ("image.packages=['a b']", "one of Debian's names"),
         ("image.suite=../x", "one of Debian's names"),

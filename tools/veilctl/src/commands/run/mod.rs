@@ -3,11 +3,11 @@ mod restart;
 mod watch;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::path::{self, Path, PathBuf};
-use std::process;
 use std::time::Instant;
+use std::{env, process};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use veil_launcher::{Boot, End, HostAccess, Private, RunOptions, Services, Watcher};
@@ -175,8 +175,12 @@ impl Launch {
                 Output::claim(&path, true, Limit::LARGE, name, |_| true)?.write(&bytes)?;
                 return Ok(path);
             }
-            Ok(snapshots.push_mut(Snapshot::new(bytes)?).path())
+            Ok(snapshots.push_mut(Snapshot::new(&bytes[..])?).path())
         };
+        // `cp` and `scp` write a new bundle into the very file that a running VM reads.
+        let root_copy = files.root_disk.as_ref().filter(|_| !options.print_command);
+        let root_copy = root_copy.map(|it| Snapshot::new(File::open(it)?));
+        let root_copy = root_copy.transpose()?;
         let initrd = Some(files.initrd).filter(|bytes| !bytes.is_empty());
         let boot = Boot {
             emulator: installed(QEMU)?,
@@ -184,7 +188,7 @@ impl Launch {
             igvm: keep(IMAGE_FILE, files.igvm)?,
             kernel: Some(keep(KERNEL_FILE, files.kernel)?),
             initrd: initrd.map(|bytes| keep(INITRD_FILE, bytes)).transpose()?,
-            root_disk: files.root_disk,
+            root_disk: root_copy.as_ref().map(Snapshot::path).or(files.root_disk),
             uefi_command_line: files.uefi_command_line,
             host_access: self.host_access,
             services: self.services,
@@ -222,9 +226,10 @@ impl Options {
 struct Snapshot(File);
 
 impl Snapshot {
-    fn new(bytes: Vec<u8>) -> Result<Self> {
-        let file = tempfile::tempfile().and_then(|mut file| file.write_all(&bytes).map(|()| file));
-        Ok(Self(file.context("cannot write a temporary file")?))
+    fn new(mut source: impl Read) -> Result<Self> {
+        let copy = |mut file| io::copy(&mut source, &mut file).map(|_| Self(file));
+        let failure = || format!("cannot write a file in {}", env::temp_dir().display());
+        tempfile::tempfile().and_then(copy).with_context(failure)
     }
 
     fn path(&self) -> PathBuf {

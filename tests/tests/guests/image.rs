@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use rustix::process::Signal;
 use veil_tests::{Outcome, Project, Running, free_port, install_tree, wait_until};
 
 use crate::disk::shell;
@@ -120,5 +121,15 @@ pub fn it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host() {
     );
     let refused = project.veilctl(["image"]);
     refused.ends_with(1, "/app/config holds a private key");
-    shell(project.path(), "cmp veil.root host/veil.root");
+
+    // A build that is stopped leaves no process to write a file, and no file.
+    fs::create_dir(project.file("tmp")).unwrap();
+    let mut command = project.veilctl_command(["image"]);
+    command.env("TMPDIR", project.file("tmp"));
+    let build = Running::start(command);
+    build.wait_until("it unpacked", || build.stderr().contains("extracting"));
+    build.signal(Signal::TERM);
+    build.wait().ends_with(1, "stopped by a signal");
+    let left = "ls -A tmp; find . -maxdepth 1 -name '.tmp*'; cmp veil.root host/veil.root";
+    assert_eq!(shell(project.path(), left), "");
 }

@@ -224,7 +224,11 @@ impl<'a> Vm<'a> {
         }
         let (options, policy) = (self.options, &self.project.config.policy);
         let (digest, others, inputs) = match &options.digest[..] {
-            [digest, others @ ..] => (*digest, others.to_vec(), vec!["--digest".into()]),
+            [digest, others @ ..] => (
+                *digest,
+                others.to_vec(),
+                vec!["--digest, or a list in watch.toml".into()],
+            ),
             [] => {
                 self.project.require().context("no --digest was given")?;
                 let linux = Linux::load(&self.project, &options.linux)?;

@@ -88,8 +88,10 @@ fi
 rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/0000* /var/cache/debconf/*-old
 
 # The key may be indented, or in a JSON string. One that a package has just so is public anyway.
-find / -xdev \( -path /tmp -o -name __pycache__ \) -prune -o -type f -exec grep -lzP -e \
-	'-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[nr])*[A-Za-z0-9+/]{40}' {} + >/tmp/keys || true
+pattern='-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[nr])*[A-Za-z0-9+/]{40}'
+# In a user namespace, the devices in /dev look like regular files.
+find / -xdev \( -path /dev -o -path /tmp -o -name __pycache__ \) -prune -o -type f \
+	-exec sh -c 'grep -lzP -e "$0" "$@"; [ $? -le 1 ]' "$pattern" {} + >/tmp/keys
 while read -r file; do
 	sum=$(md5sum <"$file")
 	if ! grep -qF "${sum%% *}" /var/lib/dpkg/status /var/lib/dpkg/info/*.md5sums; then

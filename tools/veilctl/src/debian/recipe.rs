@@ -1,13 +1,18 @@
 //! From `[image]` to a file system, by Debian's own tools.
 
-use std::env;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{self, Path};
 use std::process::{Child, Command, Stdio};
+use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::{Pid, Signal, kill_process_group};
 use sha2::{Digest, Sha256};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use tempfile::TempDir;
 
 use crate::config::Image;
@@ -18,7 +23,7 @@ const MMDEBSTRAP: Tool = Tool("mmdebstrap", "mmdebstrap");
 const TAR2SQFS: Tool = Tool("tar2sqfs", "squashfs-tools-ng");
 const TAR: Tool = Tool("tar", "tar");
 
-const BASE_PACKAGES: [&str; 3] = ["kmod", "systemd-sysv", "udev"];
+const BASE_PACKAGES: [&str; 4] = ["dbus", "kmod", "systemd-sysv", "udev"];
 /// No file is newer than this: 1 January 2026. A password that was set at 0 would have expired.
 const EPOCH: &str = "1767225600";
 /// What goes into the root's /tmp, where the first of them runs.
@@ -60,6 +65,26 @@ pub fn finish((name, mut child): (&str, Child)) -> Result<()> {
     Ok(())
 }
 
+/// Passes a signal on to the program's whole group, and waits while it removes its files.
+fn finish_or_stop(program: (&str, Child)) -> Result<()> {
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let (group, handle) = (Pid::from_child(&program.1), signals.handle());
+    let stop = move || {
+        signals
+            .forever()
+            .map(|_| kill_process_group(group, Signal::TERM))
+            .count()
+    };
+    let stopper = thread::spawn(stop);
+    let finished = finish(program);
+    handle.close();
+    ensure!(
+        stopper.join().is_ok_and(|it| it == 0),
+        "stopped by a signal"
+    );
+    finished
+}
+
 pub struct Recipe<'a> {
     image: &'a Image,
     /// Holds the [`INPUTS`].
@@ -68,7 +93,10 @@ pub struct Recipe<'a> {
 
 impl<'a> Recipe<'a> {
     pub fn new(project: &Project, image: &'a Image) -> Result<Self> {
-        let folder = TempDir::new().context("cannot make a temporary folder")?;
+        let folder = (tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir())
+        .context("cannot make a temporary folder")?;
         let [script, setup, archive] = INPUTS.map(|it| folder.path().join(it));
         fs::write(script, include_str!("finish.sh"))?;
         fs::write(setup, &image.setup)?;
@@ -114,7 +142,7 @@ impl<'a> Recipe<'a> {
         drop(pack);
         let packer = packer?;
         let installer = MMDEBSTRAP.start(self.mmdebstrap().stdout(archive_end));
-        let (installed, packed) = (installer.and_then(finish), finish(packer));
+        let (installed, packed) = (installer.and_then(finish_or_stop), finish(packer));
         installed.and(packed)
     }
 
@@ -126,7 +154,7 @@ impl<'a> Recipe<'a> {
             false => "--mode=unshare",
         };
         let mut command = MMDEBSTRAP.command();
-        command.current_dir(&self.folder).arg(mode);
+        command.current_dir(&self.folder).process_group(0).arg(mode);
         command.args(["--variant=minbase", "--architectures=amd64", "--format=tar"]);
         command.args(self.packages().map(|it| format!("--include={it}")));
         command.args(INPUTS.map(|it| format!("--customize-hook=upload {it} /tmp/{it}")));

@@ -42,6 +42,11 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         "-C and --set are for one project; give each VM its `project` and `set` in {}",
         options.config.display()
     );
+    ensure!(
+        options.config.symlink_metadata().is_ok(),
+        "cannot read {}; name the file that lists the VMs, as in `veilctl watch watch.toml`",
+        options.config.display()
+    );
     let config = Config::load(&options.config)?;
     let folder = std::path::absolute(&options.config)?.with_file_name("");
     let place = |table, name: &Node| format!("{}: [{table}.{name}]", options.config.display());
@@ -173,7 +178,12 @@ impl VmConfig {
             return Ok(None);
         };
         if plan.has_recipients() {
-            plan.check(Machine::new(self.trust_emulator))?;
+            let machine = match self.trust_emulator {
+                true => "for the emulator",
+                false => "for hardware, since `trust_emulator` is not set",
+            };
+            plan.check(Machine::new(self.trust_emulator))
+                .context(machine)?;
         }
         let mut courier = Courier::new(plan);
         let round = move |tell: &mut dyn FnMut(Kind, String)| match courier.round(&target, tell) {

@@ -13,6 +13,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::net::{self, RecvFlags};
 use veil_abi::channel::{EndNote, Header, KIND_REPLY, MAX_FRAME};
 use veil_abi::log::LOG_MAX_TEXT;
 use zerocopy::{FromBytes, IntoBytes};
@@ -151,7 +152,7 @@ impl Switchboard {
                 match relayed {
                     Some(Ok(answer)) => send(&answer)?,
                     Some(Err(error)) if !board.state().linux_stopped => return Err(error),
-                    _ => board.answer(clients, &request, send)?,
+                    _ => board.answer((clients, &client), &request, send)?,
                 }
             }
         });
@@ -169,7 +170,7 @@ impl Switchboard {
                 let request = read_delimited(&mut requests)?;
                 let _ = board.events.send(Event::RescueWanted);
                 drop((board.changed).wait_while(board.state(), |it| !it.linux_stopped));
-                board.answer(Clients::Anyone, &request, send)?;
+                board.answer((Clients::Anyone, &client), &request, send)?;
             }
         });
     }
@@ -233,12 +234,19 @@ impl Switchboard {
 
     fn answer(
         &self,
-        clients: Clients,
+        (clients, client): (Clients, &TcpStream),
         request: &[u8],
         send: impl FnOnce(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         self.state().pending += 1;
-        let answer = self.line.lock().unwrap().ask(request);
+        let mut line = self.line.lock().unwrap();
+        // Clients that give up and try again could otherwise fill a slow line for good.
+        let peeked = net::recv(client, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        let answer = match peeked {
+            Ok((0, _)) => Err(io::ErrorKind::ConnectionAborted.into()),
+            _ => line.ask(request),
+        };
+        drop(line);
         let sent = answer.and_then(|answer| {
             self.note_work(clients, &answer);
             send(&answer)

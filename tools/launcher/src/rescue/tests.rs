@@ -133,3 +133,17 @@ fn without_a_doorkeeper_only_a_whole_frame_asks_for_rescue() {
     frame.reverse();
     assert!(read_delimited(&mut BufReader::new(client)).unwrap() == frame);
 }
+
+#[test]
+fn a_request_whose_client_has_given_up_does_not_take_the_line() {
+    let (board, events) = switchboard();
+    board.linux_stopped(LOG_END_VIOLATION);
+    let (listener, mut client) = listener_and_client();
+    write_counted(&mut client, b"ack").unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
+    board.serve_port(listener, 0, Clients::OwnWatcher);
+    assert!(read_counted(&mut client).is_err());
+    assert!(events.try_recv().is_err());
+    assert_eq!(client_of(&board, Clients::OwnWatcher)(b"ack"), b"kca");
+    assert!(matches!(events.recv().unwrap(), Event::Acknowledged));
+}

@@ -81,7 +81,8 @@ fn ten_boots_and_ends_leave_the_host_clean() {
             123,
         ),
         (
-            "--cpus 2",
+            // The hostile module takes several blocks of contiguous memory.
+            "--cpus 2 --memory 192M",
             |vm| {
                 Hostile::load_in(vm);
                 ends_by(vm, "echo execute-user c3 >/proc/hostile")
@@ -92,7 +93,12 @@ fn ten_boots_and_ends_leave_the_host_clean() {
     under_pressure(|host| {
         for (number, (options, end, status)) in lives.into_iter().enumerate() {
             println!("boot {number}: {options}");
-            let vm = KvmVm::boot(host, &format!("{SMALL} {options}"));
+            let size = if options.contains("--memory") {
+                ""
+            } else {
+                SMALL
+            };
+            let vm = KvmVm::boot(host, &format!("{size} {options}"));
             assert_eq!(end(&vm), status, "{}", vm.process().stderr());
             host.assert_clean();
         }

@@ -129,7 +129,7 @@ fn veil_reports_status_and_makes_calls() {
     vm.sh("veil call host 99").ends_with(1, "no such call");
     vm.sh("veil call 0x777 0").ends_with(1, "no such service");
     vm.sh("veil call nothing 0")
-        .ends_with(1, "only enc, host, kci, log");
+        .ends_with(1, "only enc, handover, host, kci, log");
     vm.sh("veil call log 0").ends_with(1, "only the kernel");
     vm.sh_with_input("veil call host 0", &[0; 0x1_0000])
         .ends_with(1, "at most");

@@ -25,7 +25,8 @@ pub const KCI_LOCK: u32 = 0;
 pub const KCI_CHECK: u32 = 1;
 /// Writes a checked module's text and makes it executable. Its argument is a [`KciPlacement`]. It
 /// takes the text, the init text, room for the catalog, an array of [`KciPatch`] with the present
-/// state of the module's sites, and the read-only data. The array and the file come back.
+/// state of the module's sites, an array of each section's address as a `u64`, and the read-only
+/// data. The arrays and the file come back.
 pub const KCI_LINK: u32 = 2;
 /// Gives back a module's init text.
 pub const KCI_END_INIT: u32 = 3;
@@ -62,6 +63,10 @@ pub struct KciProgress {
 /// A catalog needs this many bytes for each item and for one more, and room for the exports' names.
 pub const KCI_CATALOG_ITEM_SIZE: usize = 32;
 
+/// Stands for all of a module's format that [`KciKernel`] does not describe: the order of its parts,
+/// the names of its tables, and the fields of their entries. The lock refuses any other version.
+pub const KCI_MODULE_FORMAT: u64 = 1;
+
 /// What the kernel says of itself while it is still trusted. Addresses are virtual.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -82,6 +87,13 @@ pub struct KciKernel {
     pub catalog_pages: u32,
     pub items: u32,
     pub module_struct_size: u32,
+    pub module_format: u64,
+    /// The size of an alternative, an export, a jump label and a static call in a module's tables.
+    pub entry_sizes: [u32; 4],
+    /// The sections that Linux does not load, whatever their flags. Each name ends with a NUL.
+    pub unloaded_sections: [u8; 128],
+    /// Likewise, those that become read-only after the module's init.
+    pub sealed_sections: [u8; 128],
     /// The boot CPU's capability words, bugs included, padded with zeros.
     pub features: [u32; 32],
     /// Padded with NULs.
@@ -117,6 +129,8 @@ pub struct KciPlacement {
     pub per_cpu: u64,
     /// The length of the array of [`KciPatch`].
     pub sites: u64,
+    /// The length of the array of addresses.
+    pub sections: u64,
 }
 
 /// Puts INT3 on the first byte of each site.

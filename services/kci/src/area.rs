@@ -117,15 +117,15 @@ impl List {
         })
     }
 
-    /// The area must be full.
+    /// The area must be full. `visit` also gets each entry's index.
     pub fn visit<T: FromBytes>(
         &mut self,
-        mut visit: impl FnMut(T) -> Result<(), Refusal>,
+        mut visit: impl FnMut(usize, T) -> Result<(), Refusal>,
     ) -> Result<(), Stop> {
         let entries = self.area.chunks_exact(size_of::<T>()).take(self.entries);
         let entries = entries.skip(self.visited).take(STEP_ENTRIES);
         for entry in entries.filter_map(|bytes| T::read_from_bytes(bytes).ok()) {
-            visit(entry)?;
+            visit(self.visited, entry)?;
             self.visited += 1;
         }
         incomplete_unless(self.visited == self.entries)

@@ -5,9 +5,9 @@
 
 use veil_abi::kci::{
     KCI_ITEM_CALL, KCI_ITEM_EXPORT, KCI_ITEM_FUNCTION, KCI_ITEM_JUMP_LABEL, KCI_ITEM_TAIL_CALL,
-    KciItem, KciKernel,
+    KCI_MODULE_FORMAT, KciItem, KciKernel,
 };
-use veil_module::{Cause, Refusal};
+use veil_module::{Cause, Format, Refusal};
 use veil_service::{Frames, PAGE_SIZE};
 
 use crate::Facilities;
@@ -50,6 +50,10 @@ impl Kernel {
     }
 
     fn new(facts: KciKernel, frames: Frames) -> Result<Self, Refusal> {
+        if facts.module_format != KCI_MODULE_FORMAT || !format(&facts).has_room_for_all_fields() {
+            let detail = "this Veil does not know the kernel's format of modules";
+            return Err(Refusal::new(Cause::WrongKernel, detail));
+        }
         let (size, items) = (|pages| pages as usize * PAGE_SIZE, facts.items as usize);
         let code = Code {
             core: Text {
@@ -77,7 +81,7 @@ impl Kernel {
         self.items.area.fill(offer, Contents::Kept)?;
         let catalog = &mut self.code.catalog;
         self.items
-            .visit(|item| add(catalog, item, &self.read_only))?;
+            .visit(|_, item| add(catalog, item, &self.read_only))?;
         self.items.area.give_back()?;
         // The only error is that another vCPU is changing a frame.
         if let Some(Ok(next)) = self.unlocked_from.map(|from| frames.lock_execution(from)) {
@@ -103,6 +107,7 @@ impl Kernel {
                 .next()
                 .unwrap_or_default(),
             module_struct_size: facts.module_struct_size as usize,
+            format: format(facts),
             features: &facts.features,
             return_thunk: self.return_thunk(),
             module_area: facts.module_area_start..facts.module_area_end,
@@ -113,6 +118,14 @@ impl Kernel {
     pub fn pages(&self) -> usize {
         let others = [&self.trampoline, &self.read_only, &self.items.area];
         self.code.pages() + others.map(Area::pages).iter().sum::<usize>()
+    }
+}
+
+fn format(facts: &KciKernel) -> Format<'_> {
+    Format {
+        entry_sizes: facts.entry_sizes,
+        unloaded_sections: &facts.unloaded_sections,
+        sealed_sections: &facts.sealed_sections,
     }
 }
 

@@ -64,6 +64,7 @@ pub struct Module {
     catalog_size: usize,
     pub code: Code,
     sites: List,
+    sections: List,
     read_only: Area,
 }
 
@@ -164,9 +165,11 @@ impl Module {
             self.code.init.area.fill(offer, Contents::Kept)?;
             self.code.catalog.area.fill(offer, Contents::Zeroed)?;
             self.sites.area.fill(offer, Contents::Kept)?;
+            self.sections.area.fill(offer, Contents::Kept)?;
+            (self.sections).visit(|index, address| link.check_section(index, address))?;
             link.write_text(&self.file[..self.length], &mut self.code, context)?;
             self.sites
-                .visit(|patch| link::set_site(patch, &mut self.code, context))?;
+                .visit(|_, patch| link::set_site(patch, &mut self.code, context))?;
             if !context.facilities.host.can_announce() {
                 return Err(identity::no_room_for_verdict().into());
             }
@@ -181,6 +184,7 @@ impl Module {
         self.code.core.area.allow_execution()?;
         self.code.init.area.allow_execution()?;
         self.sites.area.give_back()?;
+        self.sections.area.give_back()?;
         self.file.give_back()?;
         self.stage = Stage::Running;
         Ok(())
@@ -191,6 +195,7 @@ impl Module {
         self.code.init.area.give_back()?;
         self.code.catalog.area.give_back()?;
         self.sites.area.give_back()?;
+        self.sections.area.give_back()?;
         self.read_only.give_back()?;
         self.file.give_back()?;
         if self.was_approved {
@@ -220,6 +225,12 @@ impl Module {
     }
 
     pub fn pages(&self) -> usize {
-        self.code.pages() + self.file.pages() + self.sites.area.pages() + self.read_only.pages()
+        let others = [
+            &self.file,
+            &self.sites.area,
+            &self.sections.area,
+            &self.read_only,
+        ];
+        self.code.pages() + others.map(Area::pages).iter().sum::<usize>()
     }
 }

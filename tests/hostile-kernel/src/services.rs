@@ -81,6 +81,7 @@ impl Cpu<'_> {
             sizes: [PAGE_SIZE; 7],
             per_cpu: self.bent(self.world.options.per_cpu),
             sites: self.bent(0),
+            sections: self.bent(0),
         };
         let part = self.rng.usize(..7);
         placement.bases[part] = self.bent(placement.bases[part]);

@@ -81,7 +81,7 @@ fn a_module_cannot_be_placed_badly() {
         let module = check_subject(&kernel);
         let mut bases = [0, 1, 2, 3, 4, 5, 6].map(|part| FREE_ADDRESS + part * 16 * PAGE_SIZE);
         bases[0] = text;
-        let words = [&[module][..], &bases, &[PAGE_SIZE; 7], &[per_cpu, 0]].concat();
+        let words = [&[module][..], &bases, &[PAGE_SIZE; 7], &[per_cpu, 0, 0]].concat();
         request(&kernel, KCI_LINK, &[&words, text_frame.as_slice()].concat())
     };
 

@@ -12,6 +12,7 @@
 #include <linux/types.h>
 #include <uapi/linux/veil_kci.h>
 
+struct load_info;
 struct module;
 struct veil_module;
 
@@ -26,7 +27,8 @@ void veil_kci_patch_add(const void *site, const u8 *code, size_t size);
 void veil_kci_patch_step(u64 step);
 
 int veil_module_check(struct veil_module **checked, const void *file, unsigned long *size);
-int veil_module_link(struct veil_module **checked, struct module *mod);
+int veil_module_link(struct veil_module **checked, struct module *mod,
+		     const struct load_info *info);
 void veil_module_withdraw(struct veil_module *checked);
 void veil_module_end_init(struct module *mod);
 void veil_module_release(struct module *mod);
@@ -47,7 +49,12 @@ static inline int veil_module_check(struct veil_module **checked, const void *fi
 	return -ENODEV;
 }
 
-static inline int veil_module_link(struct veil_module **checked, struct module *mod) { return 0; }
+static inline int veil_module_link(struct veil_module **checked, struct module *mod,
+				   const struct load_info *info)
+{
+	return 0;
+}
+
 static inline void veil_module_withdraw(struct veil_module *checked) { }
 static inline void veil_module_end_init(struct module *mod) { }
 static inline void veil_module_release(struct module *mod) { }

@@ -1,5 +1,5 @@
-//! Where each section goes. This must agree with `layout_sections` in Linux, which relocates the
-//! module's data by its own layout.
+//! Where each section goes, by the format that the kernel has described. Linux relocates the
+//! module's data by its own layout, so the two are compared.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -8,7 +8,7 @@ use elf::abi::{SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE, SHT_NULL};
 
 use crate::object::{Object, Section};
 use crate::refusal::{refusal, require};
-use crate::{Kernel, MAX_FILE_SIZE, PAGE_SIZE, Refusal};
+use crate::{Format, Kernel, MAX_FILE_SIZE, PAGE_SIZE, Refusal};
 
 const SHF_RO_AFTER_INIT: u32 = 0x0020_0000;
 
@@ -36,13 +36,15 @@ impl Part {
     ];
     pub(crate) const TEXTS: [Self; 2] = [Self::Text, Self::InitText];
 
-    fn of(section: &Section<'_>) -> Option<Self> {
-        let stays_in_the_file = matches!(section.name, b".modinfo" | b"__versions");
-        if !section.has_flag(SHF_ALLOC) || stays_in_the_file {
+    fn of(section: &Section<'_>, format: &Format<'_>) -> Option<Self> {
+        let is_among = |names: &[u8]| {
+            let mut names = names.split(|&byte| byte == 0);
+            names.any(|it| !it.is_empty() && it == section.name)
+        };
+        if !section.has_flag(SHF_ALLOC) || is_among(format.unloaded_sections) {
             return None;
         }
-        let is_sealed = section.has_flag(SHF_RO_AFTER_INIT)
-            || matches!(section.name, b".data..ro_after_init" | b"__jump_table");
+        let is_sealed = section.has_flag(SHF_RO_AFTER_INIT) || is_among(format.sealed_sections);
         let (core, init) = if section.has_flag(SHF_EXECINSTR) {
             (Self::Text, Self::InitText)
         } else if !section.has_flag(SHF_WRITE) {
@@ -97,7 +99,7 @@ struct PerCpu {
 }
 
 impl Layout {
-    pub fn new(object: &Object<'_>) -> Result<Self, Refusal> {
+    pub fn new(object: &Object<'_>, format: &Format<'_>) -> Result<Self, Refusal> {
         // Linux gives a special place only to the first section of such a name.
         object.find(".data..ro_after_init")?;
         object.find("__versions")?;
@@ -115,7 +117,7 @@ impl Layout {
                 Malformed,
                 "section {name} is both writable and executable"
             );
-            let Some(part) = Part::of(&section) else {
+            let Some(part) = Part::of(&section, format) else {
                 continue;
             };
             let (size, alignment) = (section.header.sh_size, section.header.sh_addralign.max(1));

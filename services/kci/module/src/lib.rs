@@ -27,7 +27,7 @@ pub mod trust;
 mod verify;
 
 pub use items::{Counts, Item};
-pub use kernel::Kernel;
+pub use kernel::{Format, Kernel};
 pub use layout::{Part, Placement};
 pub use link::{Linker, Surroundings, Text};
 pub use module::Module;

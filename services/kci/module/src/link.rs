@@ -93,6 +93,14 @@ impl Linker {
         &self.module
     }
 
+    /// Returns nothing for a section that is not loaded, or is per-CPU.
+    pub fn section_address(&self, section: usize) -> Option<u64> {
+        let layout = &self.module.layout;
+        layout
+            .place(section)
+            .and(layout.address(section, &self.placement))
+    }
+
     pub fn range(&self, part: Part) -> Range<u64> {
         self.module.layout.range(part, &self.placement)
     }

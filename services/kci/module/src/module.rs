@@ -39,10 +39,10 @@ impl Module {
         let name = name(&object)?;
         check_kernel(&object, kernel)?;
         check_patching(&object)?;
-        let layout = Layout::new(&object)?;
+        let layout = Layout::new(&object, &kernel.format)?;
         check_symbols(&object)?;
         relocate::check_all(&object)?;
-        let tables = Tables::find(&object, &layout)?;
+        let tables = Tables::find(&object, &layout, &kernel.format)?;
         Ok(Self {
             name,
             counts: items::count(&object, &layout, &tables)?,

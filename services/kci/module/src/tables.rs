@@ -3,12 +3,12 @@
 
 use elf::relocation::Rela;
 
-use crate::Refusal;
 use crate::layout::Layout;
 use crate::link::Pass;
 use crate::object::{Entries, Object};
 use crate::refusal::{refusal, require};
 use crate::relocate::Kind;
+use crate::{Format, Refusal};
 
 #[derive(Clone, Copy, Default)]
 pub struct Table {
@@ -31,7 +31,13 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn find(object: &Object<'_>, layout: &Layout) -> Result<Self, Refusal> {
+    pub fn find(
+        object: &Object<'_>,
+        layout: &Layout,
+        format: &Format<'_>,
+    ) -> Result<Self, Refusal> {
+        let [alternative, export, jump_label, static_call] =
+            format.entry_sizes.map(|it| it as usize);
         let find = |name, entry_size, pointers| {
             let section = object.find(name)?;
             let Some(section) = section.filter(|it| it.header.sh_size != 0) else {
@@ -57,11 +63,11 @@ impl Tables {
         };
         Ok(Self {
             returns: find(".return_sites", 4, 1)?,
-            alternatives: find(".altinstructions", 14, 2)?,
-            exports: find("__ksymtab", 12, 3)?,
-            gpl_exports: find("__ksymtab_gpl", 12, 3)?,
-            jump_labels: find("__jump_table", 16, 3)?,
-            static_calls: find(".static_call_sites", 8, 2)?,
+            alternatives: find(".altinstructions", alternative, 2)?,
+            exports: find("__ksymtab", export, 3)?,
+            gpl_exports: find("__ksymtab_gpl", export, 3)?,
+            jump_labels: find("__jump_table", jump_label, 3)?,
+            static_calls: find(".static_call_sites", static_call, 2)?,
         })
     }
 }

@@ -1,7 +1,9 @@
 //! Makes a module's text and catalog from its checked file.
 
 use veil_abi::kci::{KciPatch, KciPlacement};
-use veil_module::{Cause, Counts, Item, Linker, Part, Placement, Refusal, Surroundings};
+use veil_module::{
+    Cause, Counts, Item, Linker, MAX_SECTIONS, Part, Placement, Refusal, Surroundings,
+};
 
 use super::{Context, Module};
 use crate::area::{Area, List};
@@ -29,6 +31,7 @@ impl Link {
             sizes,
             per_cpu,
             sites,
+            sections,
         }: &KciPlacement,
         context: &Context<'_>,
     ) -> Result<Self, Refusal> {
@@ -55,8 +58,10 @@ impl Link {
                 return Err(Refusal::new(Cause::BadPlacement, detail));
             }
         }
-        if sites > (counts.jump_labels + counts.static_calls) as u64 {
-            let detail = "Linux names more patch sites than the module has";
+        if sites > (counts.jump_labels + counts.static_calls) as u64
+            || sections > MAX_SECTIONS as u64
+        {
+            let detail = "Linux names more patch sites or sections than the module has";
             return Err(Refusal::new(Cause::BadPlacement, detail));
         }
 
@@ -71,8 +76,20 @@ impl Link {
             catalog: Catalog::reserve(frames, items(counts), catalog_size(counts))?,
         };
         module.sites = List::reserve::<KciPatch>(frames, sites as usize)?;
+        module.sections = List::reserve::<u64>(frames, sections as usize)?;
         module.read_only = area(Part::ReadOnly)?;
         Ok(Self(linker))
+    }
+
+    /// Otherwise the module's text and its data would disagree on where a section is.
+    pub fn check_section(&self, index: usize, address: u64) -> Result<(), Refusal> {
+        match self.0.section_address(index) {
+            Some(expected) if expected != address => {
+                let detail = format_args!("section {index} is at {address:#x}, not {expected:#x}");
+                Err(Refusal::new(Cause::BadPlacement, detail))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn write_text(

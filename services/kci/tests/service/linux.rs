@@ -58,6 +58,8 @@ impl Linux {
             per_cpu_start: kernel.per_cpu_area.start,
             per_cpu_end: kernel.per_cpu_area.end,
             module_struct_size: kernel.module_struct_size as u32,
+            module_format: KCI_MODULE_FORMAT,
+            entry_sizes: kernel.format.entry_sizes,
             return_thunk: RETURN_THUNK,
             return_zero: RETURN_ZERO,
             text_pages: 2,
@@ -66,6 +68,12 @@ impl Linux {
             catalog_pages: 1,
             ..KciKernel::new_zeroed()
         };
+        let (unloaded, sealed) = (
+            kernel.format.unloaded_sections,
+            kernel.format.sealed_sections,
+        );
+        facts.unloaded_sections[..unloaded.len()].copy_from_slice(unloaded);
+        facts.sealed_sections[..sealed.len()].copy_from_slice(sealed);
         facts.features[..kernel.features.len()].copy_from_slice(kernel.features);
         facts.vermagic[..kernel.vermagic.len()].copy_from_slice(kernel.vermagic);
         Self {

@@ -53,3 +53,15 @@ fn a_lock_that_fails_is_not_attested_and_wipes_no_text() {
     assert_eq!(linux.status("locked"), "false");
     assert!(linux.text().iter().all(|&byte| byte == FILLER));
 }
+
+#[test]
+fn a_kernel_with_an_unknown_format_of_modules_is_not_locked() {
+    let changes: [fn(&mut KciKernel); 2] =
+        [|it| it.module_format += 1, |it| it.entry_sizes[0] = 12];
+    for change in changes {
+        let mut linux = Linux::start(&[]);
+        change(&mut linux.facts);
+        assert_refused(linux.lock(), 8, "format of modules");
+        assert_eq!(linux.status("locked"), "false");
+    }
+}

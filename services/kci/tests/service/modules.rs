@@ -43,6 +43,10 @@ struct Load {
 
 impl Load {
     fn check(linux: &Linux, elf: &Elf, base: u64, sites: &[[u64; 2]]) -> Self {
+        Self::check_apart(linux, elf, [base; 2], sites)
+    }
+
+    fn check_apart(linux: &Linux, elf: &Elf, [text, base]: [u64; 2], sites: &[[u64; 2]]) -> Self {
         let checked = linux.check(&signed(elf));
         assert_eq!((checked.state, checked.error), (KCI_DONE, 0));
         let content = elf.to_bytes();
@@ -51,10 +55,19 @@ impl Load {
         let parsed = veil_module::Module::parse(&content, &support::kernel()).unwrap();
         let allocate = |size| linux.allocate(&vec![0xa5; size]);
         let mut bases = Part::ALL.map(|part| base + SPACING - part as u64 * support::STRIDE);
-        bases[Part::Text as usize] = base;
+        bases[Part::Text as usize] = text;
+        let placement = veil_module::Placement {
+            bases,
+            per_cpu: PER_CPU,
+        };
+        let again = veil_module::Module::parse(&content, &support::kernel()).unwrap();
+        let linker = veil_module::Linker::new(again, &placement, &support::kernel());
+        let address = |index| linker.as_ref().ok()?.section_address(index);
+        let sections = Vec::from_iter((0..64).map(|index| address(index).unwrap_or(0)));
         let rest = [
             allocate(checked.catalog_pages as usize * PAGE_SIZE),
             linux.allocate(sites.as_bytes()),
+            linux.allocate(sections.as_bytes()),
             allocate(parsed.size(Part::ReadOnly)),
         ];
         Self {
@@ -64,6 +77,7 @@ impl Load {
                 sizes: Part::ALL.map(|part| parsed.size(part) as u64),
                 per_cpu: PER_CPU,
                 sites: sites.len() as u64,
+                sections: sections.len() as u64,
             },
             text: allocate(parsed.size(Part::Text)),
             init: allocate(parsed.size(Part::InitText)),
@@ -199,8 +213,8 @@ fn a_function_of_init_text_is_no_target_once_that_text_has_gone() {
 fn a_modules_text_may_follow_anothers_with_no_gap() {
     let linux = locked();
     load(&linux, &Elf::sample(), FIRST);
-    let mut next = Load::check(&linux, &user_of_sample(), SECOND, &[]);
-    next.placement.bases[Part::Text as usize] = FIRST + PAGE_SIZE as u64;
+    let text = FIRST + PAGE_SIZE as u64;
+    let next = Load::check_apart(&linux, &user_of_sample(), [text, SECOND], &[]);
     assert_eq!(next.link(&linux).state, KCI_DONE);
 }
 
@@ -371,4 +385,26 @@ fn no_series_of_requests_panics_leaks_or_makes_unlisted_code_executable() {
         assert_eq!(linux.memory.frames().held(), held);
     }
     assert!(linked > 100, "{linked}");
+}
+
+#[test]
+fn each_section_must_lie_where_the_kernels_own_format_puts_it() {
+    // The test's Linux lays modules out as 6.12 does, whatever it says at the lock.
+    let link = |sealed: &[u8]| {
+        let mut linux = Linux::start(&[("kci.keys", &Signer(1).key().to_string())]);
+        linux.facts.sealed_sections = [0; _];
+        linux.facts.sealed_sections[..sealed.len()].copy_from_slice(sealed);
+        linux.lock();
+        let load = Load::check(&linux, &Elf::sample(), FIRST, &[]);
+        let progress = load.link(&linux);
+        assert_eq!(are_back(&linux, &load.text), progress.state == KCI_REFUSED);
+        progress
+    };
+    assert_eq!(link(b"__jump_table").state, KCI_DONE);
+    assert_refused(
+        link(b"__jump_table\0.static_call_sites"),
+        EINVAL,
+        "section ",
+    );
+    assert_refused(link(b""), EINVAL, "section ");
 }

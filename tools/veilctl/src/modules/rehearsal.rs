@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use veil_module::{
-    Approval, Cause, Fingerprint, Item, Kernel, Linker, MAX_FILE_SIZE, Module, ModuleHash, Part,
-    Placement, Refusal, Surroundings, Text, Trust, Verifier,
+    Approval, Cause, Fingerprint, Format, Item, Kernel, Linker, MAX_FILE_SIZE, Module, ModuleHash,
+    Part, Placement, Refusal, Surroundings, Text, Trust, Verifier,
 };
 
 use super::guest;
@@ -127,6 +127,7 @@ impl Rehearsal {
         let kernel = Kernel {
             vermagic: &vermagic,
             module_struct_size,
+            format: Format::LINUX_6_12,
             features: &FEATURES,
             return_thunk: Some(KERNEL_TEXT),
             module_area: MODULE_AREA,

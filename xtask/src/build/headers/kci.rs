@@ -19,10 +19,13 @@ pub fn header() -> Header {
     structure!(header, "veil_kci_kernel", kci::KciKernel:
         text, module_area_start, module_area_end, per_cpu_start, per_cpu_end, return_thunk,
         return_zero, text_pages, trampoline_pages, read_only_pages, catalog_pages, items,
-        module_struct_size, features, vermagic,
+        module_struct_size, module_format, entry_sizes, unloaded_sections, sealed_sections,
+        features, vermagic,
     );
     structure!(header, "veil_kci_item", kci::KciItem: kind, detail, address, value);
-    structure!(header, "veil_kci_placement", kci::KciPlacement: bases, sizes, per_cpu, sites);
+    structure!(header, "veil_kci_placement", kci::KciPlacement:
+        bases, sizes, per_cpu, sites, sections,
+    );
     structure!(header, "veil_kci_patch", kci::KciPatch: address, target);
     header
 }

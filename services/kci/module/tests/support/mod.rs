@@ -30,6 +30,7 @@ pub fn kernel() -> Kernel<'static> {
     Kernel {
         vermagic: VERMAGIC.as_bytes(),
         module_struct_size: STRUCT_SIZE,
+        format: veil_module::Format::LINUX_6_12,
         features: &[0, 2],
         return_thunk: None,
         module_area: TEXT..0xffff_ffff_ff00_0000,

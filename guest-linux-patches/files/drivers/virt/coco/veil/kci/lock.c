@@ -6,6 +6,7 @@
 
 #include <linux/cache.h>
 #include <linux/init.h>
+#include <linux/jump_label.h>
 #include <linux/kstrtox.h>
 #include <linux/memory.h>
 #include <linux/mm.h>
@@ -21,6 +22,7 @@
 #include <asm/realmode.h>
 #include <asm/sections.h>
 
+#include "module/internal.h"
 #include "internal.h"
 
 static bool wanted __ro_after_init;
@@ -44,6 +46,25 @@ bool veil_kci_lock_pending(void)
 	return wanted && veil_present() && !locked;
 }
 
+/*
+ * This follows layout_and_allocate(). kci checks each section's place at every
+ * load, so a difference shows. Raise the version when a table's fields change.
+ */
+static void describe_modules(struct veil_kci_kernel *kernel)
+{
+	static const char unloaded[] = ".modinfo\0__versions";
+	static const char sealed[] = ".data..ro_after_init\0__jump_table";
+
+	kernel->module_format = 1;
+	kernel->module_struct_size = sizeof(struct module);
+	kernel->entry_sizes[0] = sizeof(struct alt_instr);
+	kernel->entry_sizes[1] = sizeof(struct kernel_symbol);
+	kernel->entry_sizes[2] = sizeof(struct jump_entry);
+	kernel->entry_sizes[3] = sizeof(struct static_call_site);
+	memcpy(kernel->unloaded_sections, unloaded, sizeof(unloaded));
+	memcpy(kernel->sealed_sections, sealed, sizeof(sealed));
+}
+
 static void describe(struct veil_kci_kernel *kernel)
 {
 	static_assert(sizeof(boot_cpu_data.x86_capability) <= sizeof(kernel->features));
@@ -58,7 +79,6 @@ static void describe(struct veil_kci_kernel *kernel)
 	if (cpu_wants_rethunk())
 		kernel->return_thunk = (unsigned long)x86_return_thunk;
 	kernel->return_zero = (unsigned long)__static_call_return0;
-	kernel->module_struct_size = sizeof(struct module);
 	memcpy(kernel->features, boot_cpu_data.x86_capability,
 	       sizeof(boot_cpu_data.x86_capability));
 	strscpy(kernel->vermagic, VERMAGIC_STRING);
@@ -97,6 +117,7 @@ static void lock_with(const struct kci_items *items)
 		panic("veil: no memory for kci's catalog of the kernel");
 
 	describe(&kernel);
+	describe_modules(&kernel);
 	if (kci_run(&job))
 		panic("veil: kci did not lock the kernel: %s", job.progress.message);
 

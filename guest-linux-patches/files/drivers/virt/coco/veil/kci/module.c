@@ -26,6 +26,8 @@ struct veil_module {
 	void *file;
 	void *catalog;
 	size_t catalog_size;
+	u64 *sections;
+	unsigned int section_count;
 	/* Once it is linked. */
 	struct module *mod;
 	struct list_head node;
@@ -89,6 +91,7 @@ static void forget(struct veil_module *module)
 
 	vfree(module->file);
 	vfree(module->catalog);
+	vfree(module->sections);
 	kfree(module);
 }
 
@@ -196,11 +199,13 @@ static int link(struct veil_module *module, struct module *mod, struct site *sit
 		{ mod->mem[MOD_INIT_TEXT].base, mod->mem[MOD_INIT_TEXT].size },
 		{ module->catalog, module->catalog_size },
 		{ patches, count * sizeof(*patches) },
+		{ module->sections, module->section_count * sizeof(*module->sections) },
 		{ mod->mem[MOD_RODATA].base, mod->mem[MOD_RODATA].size },
 	};
 	struct veil_kci_placement placement = {
 		.per_cpu = (__force unsigned long)mod->percpu,
 		.sites = count,
+		.sections = module->section_count,
 	};
 	struct kci_job job = {
 		.call = VEIL_KCI_LINK,
@@ -238,19 +243,29 @@ static int link(struct veil_module *module, struct module *mod, struct site *sit
  * veil_module_link() - Have kci write a module's text, and make it executable
  * @checked: from veil_module_check(), or NULL if Linux checked; NULL on success
  * @mod: the module, with its patch sites set, of which nothing has run
+ * @info: its file, with the address of each section
  *
  * Return: 0 or an error.
  */
-int veil_module_link(struct veil_module **checked, struct module *mod)
+int veil_module_link(struct veil_module **checked, struct module *mod,
+		     const struct load_info *info)
 {
 	size_t count = mod->num_jump_entries + mod->num_static_call_sites;
 	struct veil_module *module = *checked;
 	struct veil_kci_patch *patches;
 	struct site *sites;
 	int error = -ENOMEM;
+	unsigned int i;
 
 	if (!module)
 		return 0;
+
+	module->section_count = info->hdr->e_shnum;
+	module->sections = vmalloc_array(module->section_count, sizeof(*module->sections));
+	if (!module->sections)
+		return -ENOMEM;
+	for (i = 0; i < module->section_count; i++)
+		module->sections[i] = info->sechdrs[i].sh_addr;
 
 	module->catalog = vmalloc(module->catalog_size);
 	/* One more, since vmalloc() takes no size of 0. */
@@ -265,6 +280,8 @@ int veil_module_link(struct veil_module **checked, struct module *mod)
 
 	vfree(module->file);
 	module->file = NULL;
+	vfree(module->sections);
+	module->sections = NULL;
 	*checked = NULL;
 	return 0;
 }

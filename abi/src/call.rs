@@ -42,7 +42,8 @@ pub struct BlockHeader {
     pub status: u32,
     /// Must be zero.
     pub reserved: [u8; 32],
-    /// The user of the process that caused the call, as Linux claims.
+    /// The user of the process that caused the call, or the user who made its user namespace,
+    /// as Linux claims.
     pub uid: u32,
     /// That process, or 0 if none did.
     pub pid: u32,

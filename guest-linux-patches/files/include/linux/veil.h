@@ -15,8 +15,25 @@
 #ifndef _LINUX_VEIL_H
 #define _LINUX_VEIL_H
 
+#include <linux/cred.h>
 #include <linux/types.h>
+#include <linux/user_namespace.h>
 #include <uapi/linux/veil.h>
+
+/*
+ * A user namespace can give one user many uids. They all count as the user who
+ * made the outermost one, but root's own namespaces do not make anyone root.
+ */
+static inline kuid_t veil_current_user(void)
+{
+	kuid_t user = current_uid();
+	struct user_namespace *ns;
+
+	for (ns = current_user_ns(); ns != &init_user_ns; ns = ns->parent)
+		if (!uid_eq(ns->owner, GLOBAL_ROOT_UID))
+			user = ns->owner;
+	return user;
+}
 
 #ifdef CONFIG_VEIL
 

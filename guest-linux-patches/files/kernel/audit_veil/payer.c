@@ -13,22 +13,18 @@
 kuid_t veil_audit_payer(void)
 {
 	struct audit_context *ctx = audit_context();
-	struct user_namespace *ns = current_user_ns();
+	kuid_t user;
 
 	if (!in_task() || current->flags & PF_KTHREAD)
 		return INVALID_UID;
 	if (audit_loginuid_set(current) && !(ctx && ctx->veil.task.own_login))
 		return audit_get_loginuid(current);
 
-	if (ns != &init_user_ns) {
-		while (ns->parent != &init_user_ns)
-			ns = ns->parent;
-		return ns->owner;
-	}
+	user = veil_current_user();
 	/* A program such as su must not let its user flood as root. */
-	if (ctx && uid_eq(current_uid(), GLOBAL_ROOT_UID))
+	if (ctx && uid_eq(user, GLOBAL_ROOT_UID))
 		return ctx->veil.task.last_user;
-	return current_uid();
+	return user;
 }
 
 /* A task with no login uid may give itself any. That must not get it another user's share. */

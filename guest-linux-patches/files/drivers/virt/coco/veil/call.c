@@ -119,7 +119,7 @@ void veil_call_post(u32 service, u32 call, u32 request_size)
 	header->service = service;
 	header->call = call;
 	header->request_size = request_size;
-	header->uid = from_kuid(&init_user_ns, current_uid());
+	header->uid = from_kuid(&init_user_ns, veil_current_user());
 	header->pid = is_caused_by_process(service, call) ? task_tgid_nr(current) : 0;
 	/*
 	 * A full barrier on both sides. The request precedes its state, and a

@@ -36,6 +36,14 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Makes `place` a symbolic link to `target`.
+pub fn link(target: &Path, place: &Path) -> Result<()> {
+    create_folder(place.parent().unwrap_or(place))?;
+    let _ = fs::remove_file(place);
+    let linked = std::os::unix::fs::symlink(target, place);
+    linked.with_context(|| format!("cannot create {}", place.display()))
+}
+
 /// [`EXECUTABLE`] or [`PLAIN`], so that the umask of whoever made the file does not matter.
 pub fn mode(path: &Path) -> Result<u32> {
     let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -136,7 +136,7 @@ fn perform(arguments: Arguments, guest_command: Vec<OsString>) -> Result<()> {
         Task::Run { options } => run(project, [options, guest_command].concat()),
         Task::Host { options } => boot_host(project, options, guest_command),
         Task::Build { parts } if parts.is_empty() => {
-            let all = [&INSTALL_TREE[..], &[Part::Image]].concat();
+            let all = [&INSTALL_TREE[..], &[Part::Modules, Part::Image]].concat();
             parts::build(project, &all, Company::Alone)
         }
         Task::Build { parts } => parts::build(project, &parts, Company::Alone),
@@ -191,6 +191,9 @@ fn run(project: &Project, arguments: Vec<OsString>) -> Result<()> {
         return tour(project);
     }
     parts::create_scratch(project)?;
+    if parts::asks_for_all_modules(project, &arguments) {
+        parts::build(project, &[Part::Modules], Company::Alone)?;
+    }
     become_program(parts::veilctl(project).arg("run").args(arguments))
 }
 

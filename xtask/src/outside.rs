@@ -2,7 +2,6 @@
 
 pub mod apt;
 pub mod debian;
-pub mod kbuild;
 pub mod kvm;
 pub mod linux;
 pub mod overlay;

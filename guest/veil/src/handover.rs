@@ -32,13 +32,7 @@ pub struct TakeOptions {
 
 pub fn take(options: &TakeOptions) -> Result<()> {
     let name = &options.name;
-    let take = || match call(TAKE, name, &[]) {
-        Ok(Err(Error::DENIED)) => bail!("it is gone: a secret is taken once in each boot"),
-        Ok(Err(Error::NOT_FOUND)) => {
-            bail!("the owner's veil.toml has no such [[secret]] with `linux = true`")
-        }
-        outcome => Ok(outcome??),
-    };
+    let take = || take_or_wait(name, false);
     let taken = match &options.output {
         Some(path) => write_new(path, take),
         None => take().and_then(|secret| {
@@ -47,6 +41,21 @@ pub fn take(options: &TakeOptions) -> Result<()> {
         }),
     };
     taken.with_context(|| format!("cannot take the secret {name:?}"))
+}
+
+/// For a secret that the owner may give later than the others.
+pub fn await_secret(name: &str) -> Result<Vec<u8>> {
+    take_or_wait(name, true)
+}
+
+fn take_or_wait(name: &str, may_be_late: bool) -> Result<Vec<u8>> {
+    match call(TAKE, name, &[], may_be_late)? {
+        Err(Error::DENIED) => bail!("it is gone: a secret is taken once in each boot"),
+        Err(Error::NOT_FOUND) => {
+            bail!("the owner's veil.toml has no such [[secret]] with `linux = true`")
+        }
+        outcome => Ok(outcome?),
+    }
 }
 
 /// Opens a file first, since a secret that cannot be written cannot be taken again. That file has
@@ -68,7 +77,11 @@ pub fn publish(name: &str) -> Result<()> {
     let mut value = Vec::new();
     let mut input = io::stdin().take(MAX_PUBLISHED_SIZE as u64 + 1);
     input.read_to_end(&mut value)?;
-    let publish = || match call(PUBLISH, name, &value)? {
+    publish_value(name, &value)
+}
+
+pub fn publish_value(name: &str, value: &[u8]) -> Result<()> {
+    let publish = || match call(PUBLISH, name, value, false)? {
         Err(Error::DENIED) => bail!("this boot has published another value under that name"),
         Err(Error::TOO_LARGE) => bail!("a value has at most {MAX_PUBLISHED_SIZE} bytes"),
         Err(Error::FULL) => bail!("a boot publishes at most {MAX_ITEMS} values"),
@@ -78,7 +91,7 @@ pub fn publish(name: &str) -> Result<()> {
 }
 
 /// Waits for as long as only the owner can help. The inner error is the service's refusal.
-fn call(call: u32, name: &str, value: &[u8]) -> Result<Result<Vec<u8>, Error>> {
+fn call(call: u32, name: &str, value: &[u8], may_be_late: bool) -> Result<Result<Vec<u8>, Error>> {
     let request = [&parse_name(name).map_err(anyhow::Error::msg)?[..], value].concat();
     let (device, mut reply) = (Device::open()?, vec![0; MAX_SECRET_SIZE]);
     let mut reminder = Instant::now() + QUIET_WAIT;
@@ -87,6 +100,7 @@ fn call(call: u32, name: &str, value: &[u8]) -> Result<Result<Vec<u8>, Error>> {
             Err(Errno::PERM) => bail!("only root may"),
             Ok(Err(Error::NO_SERVICE)) => bail!("handover.enabled is false in this image"),
             Ok(Err(Error::BUSY)) => "deliver",
+            Ok(Err(Error::NOT_FOUND)) if may_be_late => "deliver",
             Ok(Err(Error::LOG_FULL)) => "trim the log, which must record",
             outcome => return Ok(outcome?.map(|size| reply[..size].into())),
         };

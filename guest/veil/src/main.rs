@@ -2,6 +2,7 @@
 
 mod agent;
 mod device;
+mod disks;
 mod folders;
 mod handover;
 mod init;
@@ -63,6 +64,9 @@ enum Command {
     /// Wait until systemd has started its units, or is stuck
     #[command(hide = true)]
     AwaitBoot,
+    /// Open and mount the encrypted data disks
+    #[command(hide = true)]
+    OpenDisks,
 }
 
 fn main() -> ExitCode {
@@ -78,6 +82,7 @@ fn main() -> ExitCode {
             systemd::await_boot(io::stderr());
             Ok(())
         }
+        Command::OpenDisks => disks::open_all(),
         Command::Agent => init::run_as_service(),
     };
     match result {

@@ -131,9 +131,11 @@ fn what_else_would_write_code_gets_an_error() {
     let vm = Vm::shared();
     let kernel = Hostile::load(&vm);
     let text = frame_of(&kernel, "_text");
+    let control = "mount -t tracefs tracefs /sys/kernel/tracing && echo nop >/sys/kernel/tracing/current_tracer";
+    vm.sh(control).success();
     for command in [
-        "mount -t tracefs tracefs /mnt",
-        "mount -t debugfs debugfs /mnt",
+        "echo function >/sys/kernel/tracing/current_tracer",
+        "echo p schedule >/sys/kernel/tracing/dynamic_events",
         "sysctl -w kernel.ftrace_enabled=1",
         "sysctl -w net.core.bpf_jit_enable=1",
         "sysctl -w kernel.kexec_load_disabled=0",

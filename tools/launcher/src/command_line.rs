@@ -215,6 +215,9 @@ impl CommandLine {
                 .with("file.filename", disk)
                 .add("-device", "virtio-blk-pci,num-queues=1")
                 .with("drive", name);
+            if let Some(serial) = options.disk_names.get(disk) {
+                self.with("serial", serial);
+            }
         }
         if let Some(folder) = &options.share {
             self.folder(SHARE_TAG, folder, "off");

@@ -1,6 +1,6 @@
 //! The options of `veilctl run`, and the checks that need no VM.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
@@ -77,6 +77,10 @@ pub struct RunOptions {
     /// Attach FILE, a raw image, as the next of /dev/vda, /dev/vdb and so on; may be repeated
     #[arg(long, value_name = "FILE")]
     pub disk: Vec<PathBuf>,
+
+    /// The serial numbers of those disks that the guest finds by name.
+    #[arg(skip)]
+    pub disk_names: HashMap<PathBuf, String>,
 
     /// Start the VM again when the guest reboots
     #[arg(long, conflicts_with = "command")]

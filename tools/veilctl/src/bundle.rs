@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha384};
 use veil_abi::config::{BootConfig, BootFile};
+use veil_disk::Disk;
 use veil_formats::settings::GUEST_HOST_ACCESS;
 
 use crate::config::OvmfChoice;
@@ -29,6 +30,7 @@ pub struct Bundle {
     pub initrd: Vec<u8>,
     /// That of an `[image]`.
     pub root_disk: Option<PathBuf>,
+    pub data_disks: Vec<Disk>,
     pub uefi_command_line: Option<String>,
     pub has_host_access: bool,
 }
@@ -53,6 +55,7 @@ impl Bundle {
             kernel: linux.kernel.bytes,
             initrd: linux.initrd.bytes,
             root_disk: debian::current_disk(project)?,
+            data_disks: project.config.disk.0.clone(),
             uefi_command_line: (guest.ovmf != OvmfChoice::None).then_some(linux.command_line),
             has_host_access: guest.host_access,
         })
@@ -83,6 +86,7 @@ impl Bundle {
             kernel: read(KERNEL_FILE, Limit::IMAGE, &config.kernel)?,
             initrd: read(INITRD_FILE, Limit::LARGE, &config.initrd)?,
             root_disk,
+            data_disks: Disk::all_in(command_line).map_err(anyhow::Error::msg)?,
             uefi_command_line: (config.ovmf.size != 0).then(|| command_line.into()),
             has_host_access: config.setting(GUEST_HOST_ACCESS) == Some("true"),
         })

@@ -32,6 +32,8 @@ enum Command {
     Build(build::Options),
     /// Make the Debian root of veil.toml's [image] anew, and then build
     Image(build::Options),
+    /// Build a guest kernel with Veil's patches and a configuration of your own
+    Kernel(commands::kernel::Options),
     /// Write a folder with all that a host needs to run the VM, and with no key
     Bundle(commands::bundle::Options),
     /// Print the launch digest of an SEV-SNP IGVM file
@@ -61,6 +63,9 @@ enum Command {
     /// Encrypt and read protected directories, and keep their states
     #[command(subcommand)]
     Files(commands::files::Command),
+    /// Get the passphrase of an encrypted data disk, or call a lost one new
+    #[command(subcommand)]
+    Disk(commands::disk::Command),
     /// Sign kernel modules, and check them as the VM will
     #[command(subcommand)]
     Module(module::Command),
@@ -120,6 +125,8 @@ impl Cli {
             Command::Init(options) => init::run(project, &options)?,
             Command::Build(options) => build::run(project, &options)?,
             Command::Image(options) => commands::image::run(project, &options)?,
+            Command::Kernel(options) => commands::kernel::run(project, &options)?,
+            Command::Disk(command) => commands::disk::run(project, &command)?,
             Command::Bundle(options) => commands::bundle::run(project, &options)?,
             Command::Measure(options) => measure::run(project, &options)?,
             Command::Attest(options) => attest::run(project, &options)?,

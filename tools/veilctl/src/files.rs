@@ -107,6 +107,20 @@ pub fn create_key(path: &Path, bytes: &[u8]) -> Result<()> {
     create(path, bytes, PRIVATE)
 }
 
+/// The folder and all below it, in an order that no file system can change.
+pub fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut found = vec![folder.to_owned()];
+    let entries = fs::read_dir(folder);
+    for entry in entries.with_context(|| format!("cannot list {}", folder.display()))? {
+        match entry?.path() {
+            path if path.is_dir() => found.extend(walk(&path)?),
+            path => found.push(path),
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
 /// A place where writing loses nothing of the user's.
 pub struct Output {
     /// Past any links, which stay.

@@ -11,6 +11,7 @@ mod delivery;
 mod files;
 mod git;
 mod image;
+mod kernel;
 pub mod keys;
 mod linux;
 mod module_certificate;

@@ -10,6 +10,7 @@ use veil_formats::settings::VERIFIED_ROOT;
 
 use crate::debian::Record;
 use crate::files::{Limit, Output};
+use crate::kernel::{self, Kernel};
 use crate::modules::certificates::{self, Certificate};
 use crate::modules::guest::{self, Signatures};
 use crate::project::{Project, installed};
@@ -92,8 +93,12 @@ impl Linux {
         }
         let certificates = self.certificates.iter().flat_map(|it| it.der.clone());
         entries.push(Entry::file(CERTIFICATES, 0o644, certificates.collect()));
-        if project.exists() && config.kci.add_modules && self.kernel.is_veils_kernel() {
-            let signatures = guest::add_modules(project, &self.certificates, &mut entries)?;
+        if project.exists()
+            && config.kci.add_modules
+            && let Some(kernel) = self.kernel.with_veils_patches()
+        {
+            let signatures =
+                guest::add_modules(project, &kernel, &self.certificates, &mut entries)?;
             self.signatures = Some(signatures);
         }
         append(&mut self.initrd.bytes, &entries)
@@ -101,9 +106,13 @@ impl Linux {
 }
 
 impl BootFile {
-    /// Whether this is the install tree's kernel, or a copy of it.
-    pub fn is_veils_kernel(&self) -> bool {
-        read(None, DEFAULT_KERNEL, Limit::IMAGE).is_ok_and(|veils| veils.bytes == self.bytes)
+    /// Knows the install tree's kernel, a copy of it, and what `veilctl kernel` wrote.
+    pub fn with_veils_patches(&self) -> Option<Kernel> {
+        let own = kernel::folder_of(&self.source).map(|it| Kernel::Own(it.into()));
+        own.or_else(|| {
+            let veils = read(None, DEFAULT_KERNEL, Limit::IMAGE).ok()?;
+            (veils.bytes == self.bytes).then_some(Kernel::Installed)
+        })
     }
 
     pub fn kernel_release(&self) -> Result<&[u8]> {
@@ -130,6 +139,12 @@ pub fn load_kernel(project: &Project, option: &Option<PathBuf>) -> Result<BootFi
     let kernel = read(chosen, DEFAULT_KERNEL, Limit::IMAGE).context("kernel")?;
     check_kernel(&kernel.bytes).with_context(|| kernel.source.display().to_string())?;
     Ok(kernel)
+}
+
+/// The project's kernel, for building modules for it.
+pub fn kernel_for_modules(project: &Project) -> Result<Kernel> {
+    let kernel = load_kernel(project, &None)?.with_veils_patches();
+    kernel.context("guest.kernel is not from Veil or `veilctl kernel`, so its headers are unknown")
 }
 
 fn choose(project: &Project, option: &Option<PathBuf>, key: &Option<PathBuf>) -> Option<PathBuf> {

@@ -12,11 +12,11 @@ use crate::config::OvmfChoice;
 use crate::files::Limit;
 use crate::linux::Linux;
 use crate::project::{
-    BOOT_FOLDER, CONFIG_FILE, IMAGE_FILE, KEYS_FOLDER, LOG_FOLDER, Project, ROOT_FILE,
+    BOOT_FOLDER, CONFIG_FILE, IDS_FILE, IMAGE_FILE, KEYS_FOLDER, LOG_FOLDER, Project, ROOT_FILE,
     ROOT_RECORD_FILE, SIGNATURES_FILE, STATE_FOLDER, installed,
 };
 use crate::records::Records;
-use crate::{git, keys};
+use crate::{git, kernel, keys};
 
 /// Fails if a key would reach the guest as its initrd or disk. An earlier guest may have left a
 /// link to one in a share.
@@ -85,6 +85,7 @@ fn trusted_files(project: &Project) -> Vec<PathBuf> {
     let initrd = Path::new(IMAGE_FILE).with_extension("initrd");
     let fixed = [
         CONFIG_FILE,
+        IDS_FILE,
         IMAGE_FILE,
         ROOT_FILE,
         ROOT_RECORD_FILE,
@@ -111,6 +112,8 @@ fn trusted_files(project: &Project) -> Vec<PathBuf> {
         .chain(ovmf);
     let all = fixed.map(Path::new).chain(named.map(PathBuf::as_path));
     let all = all.chain(config.log.rules()).map(|it| project.path(it));
+    let image = config.guest.kernel.as_ref().map(|it| project.path(it));
+    let all = all.chain(image.and_then(|it| kernel::folder_of(&it).map(Path::to_owned)));
     let veils = ["bin/veilctl", "libexec/veil", "share/veil"];
     all.chain(veils.into_iter().flat_map(installed)).collect()
 }

@@ -13,6 +13,8 @@ pub const RULES_FILE: &str = "audit.rules";
 pub const IMAGE_FILE: &str = "veil.igvm";
 pub const ROOT_FILE: &str = "veil.root";
 pub const ROOT_RECORD_FILE: &str = "veil.root.json";
+pub const IDS_FILE: &str = "veil.ids";
+pub const DISKS_FOLDER: &str = "veil.disks";
 /// Each run has a folder of its own there, since runs differ in their images.
 pub const LOG_FOLDER: &str = "veil.log";
 pub const BOOT_FOLDER: &str = "veil.boot";
@@ -22,6 +24,7 @@ pub const OWNER_PUBLIC_KEY_FILE: &str = "keys/owner.pub";
 pub const MODULE_KEY_FILE: &str = "keys/module.key";
 pub const MODULE_CERTIFICATE_FILE: &str = "keys/module.crt";
 pub const SIGNER_KEY_FILE: &str = "keys/signer.key";
+pub const DISK_KEY_FILE: &str = "keys/disk.key";
 pub const PRODUCTS_FILE: &str = "keys/products.json";
 pub const STATE_FOLDER: &str = "veil.state";
 pub const SIGNATURES_FILE: &str = "veil.signatures";

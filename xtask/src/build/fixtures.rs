@@ -61,7 +61,7 @@ fn hostile_kernel(project: &Project) -> Result<()> {
 /// Builds a folder of kernel modules as a user would, and returns the folder of the results.
 pub fn modules(project: &Project, folder: &str) -> Result<PathBuf> {
     let (source, kernel) = (project.root.join(folder), linux::module_tree(project));
-    let key = Key::new().file(&kernel.join(linux::ORIGIN))?;
+    let key = Key::new().file(&kernel.join(veil_kbuild::ORIGIN))?;
     cache::result(project, "modules", &key.folder(&source)?, |out| {
         files::mirror(&source, out)?;
         let mut make = Command::new("make");
@@ -145,10 +145,13 @@ fn debian_guest(project: &Project) -> Result<()> {
         apt::unpack(&package, &unpacked)?;
         let kernel = apt::find(&unpacked.join("boot"), "vmlinuz-", "")?;
         files::copy(&kernel, &out.join("vmlinuz"))?;
+        let config = apt::find(&unpacked.join("boot"), "config-", "")?;
+        files::copy(&config, &out.join("config"))?;
         pick_modules(&unpacked, &busybox, &out.join("root"))?;
         files::remove(&unpacked)
     })?;
     files::copy(&picked.join("vmlinuz"), &project.fixture("debian/vmlinuz"))?;
+    files::copy(&picked.join("config"), &project.fixture("debian/config"))?;
     let mut modules = Archive::default();
     modules.tree(&picked.join("root"))?;
     let mut initrd = files::read(&project.installed("share/veil/guest/initrd.img"))?;

@@ -77,11 +77,9 @@ pub fn download(project: &Project) -> Result<PathBuf> {
     let key = Key::new().bytes(programs.join(" "));
     cache::result(project, "source-guest", &key, |out| {
         let apt = Apt::new(project, None)?;
-        let needed = apt.with_dependencies(&[SHELL_PACKAGE, AUDIT_PACKAGE])?;
-        // The rest is there for the packages' installation scripts.
-        let is_library = |name: &&str| name.starts_with("lib") && !name.contains("perl");
-        let libraries = needed.iter().map(String::as_str).filter(is_library);
-        apt.download(&Vec::from_iter(libraries.chain(programs)), out)
+        // The two builds of BusyBox cannot be installed together.
+        apt.download_with_libraries(&[SHELL_PACKAGE, AUDIT_PACKAGE], out)?;
+        apt.download(&[APPLETS_PACKAGE], out)
     })
 }
 

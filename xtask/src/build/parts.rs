@@ -1,5 +1,7 @@
 //! Fills the install tree, part by part.
 
+use std::ffi::OsString;
+use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
@@ -28,6 +30,8 @@ pub enum Part {
     Emulator,
     /// The guest kernel, and the tree for building its modules
     Linux,
+    /// That kernel's other modules, for projects with a root disk or guest.all_modules
+    Modules,
     /// The kernel module with which `veilctl tour` plays an intruder
     Tour,
     /// The Debian package of `veil` and the relay's unit, for a guest's own root disk
@@ -55,7 +59,7 @@ pub enum Part {
     Packages,
     /// OVMF, for projects that set guest.ovmf. It is built only when asked for
     Ovmf,
-    /// What only the tests of --full need: a Debian root disk, and Debian's own OVMF
+    /// What only the tests of --full need: a Debian root disk, Debian's own OVMF, and a second kernel
     Debian,
 }
 
@@ -82,12 +86,18 @@ impl Part {
         match self {
             Self::Initrd | Self::Workloads | Self::PosixSample | Self::PosixAll => vec![Self::Sdk],
             Self::GuestTools => vec![Self::Sdk, Self::Initrd],
-            Self::Tour => vec![Self::Linux],
+            Self::Tour | Self::Modules => vec![Self::Linux],
+            Self::Debian => vec![Self::Modules],
             Self::Fixtures => vec![Self::Initrd, Self::Linux, Self::Tour],
             Self::Host => vec![Self::HostLinux, Self::Tools, Self::Initrd, Self::Emulator],
             Self::DebugHost => vec![Self::Tools, Self::Initrd, Self::Emulator],
-            Self::Image | Self::Bench => INSTALL_TREE.into(),
-            Self::Packages => [&INSTALL_TREE[..], &[Self::GuestTools, Self::Ovmf]].concat(),
+            Self::Image => [&INSTALL_TREE[..], &[Self::Modules]].concat(),
+            Self::Bench => INSTALL_TREE.into(),
+            Self::Packages => [
+                &INSTALL_TREE[..],
+                &[Self::Modules, Self::GuestTools, Self::Ovmf],
+            ]
+            .concat(),
             _ => Vec::new(),
         }
     }
@@ -96,7 +106,7 @@ impl Part {
         let packages = match self {
             Self::Sdk => sdk::PACKAGES,
             Self::Emulator => qemu::PACKAGES,
-            Self::Linux => linux::PACKAGES,
+            Self::Linux | Self::Modules => linux::PACKAGES,
             Self::GuestTools | Self::Packages => package::PACKAGES,
             Self::HostLinux | Self::Host | Self::DebugHost => kvm::PACKAGES,
             Self::Fixtures => &[fixtures::PACKAGES, programs::PACKAGES].concat(),
@@ -129,6 +139,7 @@ impl Part {
             Self::Initrd => (1, installed("share/veil/guest/initrd.img")),
             Self::Emulator => (12, cached("qemu")),
             Self::Linux => (24, cached("linux")),
+            Self::Modules => (8, cached("linux-modules")),
             Self::Workloads => (5, cached("workload-memcached")),
             Self::PosixAll => (4, cached("posix-all")),
             Self::Bench => (6, cached("optimised-memcached")),
@@ -179,6 +190,7 @@ fn build_one(project: &Project, part: Part, company: Company) -> Result<()> {
         Part::Initrd => initrd::build(project),
         Part::Emulator => qemu::build(project),
         Part::Linux => linux::build(project),
+        Part::Modules => linux::build_all_modules(project),
         Part::Tour => fixtures::install_for_tour(project),
         Part::GuestTools => package::guest_tools::build(project),
         Part::HostLinux => kvm::build_emulated_host(project, false).map(drop),
@@ -224,6 +236,20 @@ pub fn create_scratch(project: &Project) -> Result<()> {
         veilctl.arg("init").arg(project.scratch()).read()?;
     }
     Ok(())
+}
+
+/// Whether a run with these options would ask for [`Part::Modules`]. If this misses a way to ask,
+/// veilctl names the part.
+pub fn asks_for_all_modules(project: &Project, options: &[OsString]) -> bool {
+    let config = fs::read_to_string(project.scratch().join("veil.toml")).unwrap_or_default();
+    let options = options.iter().take_while(|it| *it != "--");
+    let lines = config.lines().filter(|it| !it.starts_with('#'));
+    let mut texts = lines.chain(options.filter_map(|it| it.to_str()));
+    texts.any(|text| {
+        ["all_modules", "root=", "[image]"]
+            .iter()
+            .any(|it| text.contains(it))
+    })
 }
 
 fn build_image(project: &Project) -> Result<()> {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use veil_kbuild::{Kbuild, Options};
 
 use crate::cache::{self, Key};
-use crate::kbuild::{Kbuild, Options};
 use crate::overlay::Overlay;
 use crate::process::{CommandExt, jobs};
 use crate::project::Project;
@@ -33,12 +33,12 @@ pub fn run(project: &Project) -> Result<()> {
         Series {
             exported: folder.path().join("kvm"),
             overlay: kvm::overlay(project)?,
-            options: Options::read(&project.root, &host)?,
+            options: linux::options(project, &host)?,
         },
         Series {
             exported: folder.path().join("guest-linux"),
             overlay: linux::overlay(project)?,
-            options: Options::read(&project.root, &[linux::CONFIG])?,
+            options: linux::options(project, &linux::CONFIGS)?,
         },
     ];
     let older = linux::debian_tarball(project, Some(OTHER_SUITE))?;
@@ -64,12 +64,12 @@ pub fn run(project: &Project) -> Result<()> {
 /// Gives the release's version, and how many objects were built. A success is remembered.
 fn check(project: &Project, series: &Series, tarball: &Tarball) -> Result<(String, usize)> {
     let key = Key::new().bytes(include_str!("series_check.rs"));
-    let key = key.bytes(&tarball.sha256).bytes(&series.options.text);
+    let key = key.bytes(&tarball.sha256).bytes(series.options.text());
     let key = key.folder(&series.exported)?;
     let passed = cache::result(project, "series-check", &key, |out| {
         let tree = WorkTree::open(project, "series", tarball)?;
-        let kbuild = Kbuild::new(&tree, tree.build());
-        let version = kbuild.version(tarball)?;
+        let kbuild = tree.kbuild(tree.build());
+        let version = kbuild.version(&tarball.path)?;
         eprintln!("Checking a series on Linux {version}");
         series::check_with_git_am(&tree, &series.overlay, &series.exported)?;
         tree.sync(&series.overlay)?;

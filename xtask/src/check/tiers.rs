@@ -88,6 +88,7 @@ fn parts_for(runs: impl Fn(&str) -> bool, full: bool) -> Vec<Part> {
     let extras = [
         (Part::Fixtures, true),
         (Part::Workloads, true),
+        (Part::Modules, true),
         (Part::PosixSample, runs("workloads") && !full),
         (Part::PosixAll, runs("workloads") && full),
         (Part::GuestTools, runs("host") || runs("guests")),

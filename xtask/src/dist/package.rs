@@ -6,7 +6,6 @@ mod licences;
 mod sources;
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -107,7 +106,7 @@ fn install_tree(tree: &Path, prefix: &Path) -> Result<()> {
 
 /// Fills the install tree, and returns the veilctl that goes with it.
 fn build(project: &Project, contents: &Contents) -> Result<PathBuf> {
-    let mut parts = [&INSTALL_TREE[..], &[Part::GuestTools]].concat();
+    let mut parts = [&INSTALL_TREE[..], &[Part::Modules, Part::GuestTools]].concat();
     if contents.quick {
         parts::build(project, &parts, Company::Alone)?;
         return Ok(project.installed("bin/veilctl"));
@@ -186,7 +185,8 @@ fn pack(work: TempDir, out: &Path) -> Result<[PathBuf; 2]> {
         fields: &[
             deb::dependencies(&programs(&usr)?)?,
             "Recommends: curl, gcc, libelf1, libssl3, make".into(),
-            "Suggests: cryptsetup-bin, mmdebstrap, squashfs-tools-ng, uidmap".into(),
+            "Suggests: cryptsetup-bin, linux-source-6.12, mmdebstrap, squashfs-tools-ng, uidmap"
+                .into(),
         ],
     };
     let file = out.join(package.file_name());
@@ -222,10 +222,7 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
     for name in files::list(from)? {
         let (source, place) = (from.join(&name), to.join(&name));
         if source.is_symlink() {
-            files::create_folder(place.parent().unwrap_or(to))?;
-            let _ = fs::remove_file(&place);
-            symlink(fs::read_link(&source)?, &place)
-                .with_context(|| format!("cannot write {}", place.display()))?;
+            files::link(&fs::read_link(&source)?, &place)?;
         } else {
             files::copy(&source, &place)?;
         }
@@ -235,6 +232,8 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::symlink;
+
     use super::*;
 
     #[test]

@@ -103,6 +103,19 @@ impl Apt {
         progress::step(&title, &mut get)
     }
 
+    /// Leaves out the other dependencies, which are there for installation scripts.
+    pub fn download_with_libraries(&self, packages: &[&str], out: &Path) -> Result<()> {
+        let needed = self.with_dependencies(packages)?;
+        let is_script = |name: &str| name.contains("perl") || name.contains("python");
+        let is_library = |name: &&str| name.starts_with("lib") && !is_script(name);
+        let libraries = needed.iter().map(String::as_str);
+        let libraries = libraries.filter(|it| is_library(it) || *it == "zlib1g");
+        self.download(
+            &Vec::from_iter(libraries.chain(packages.iter().copied())),
+            out,
+        )
+    }
+
     /// `packages` and all that they need.
     pub fn with_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
         let mut get = self.command("apt-get");

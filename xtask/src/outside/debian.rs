@@ -1,16 +1,15 @@
 //! What the long tests of real guests need from Debian, in target/veil-test/debian/.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::apt::{self, Apt};
 use crate::cache::{self, Key};
 use crate::process::CommandExt;
 use crate::project::Project;
-use crate::{files, ovmf, progress, setup};
+use crate::{files, linux, ovmf, progress, setup};
 
 pub const PACKAGES: &[&str] = &[
     "debootstrap",
@@ -29,9 +28,11 @@ const DISK_SIZE: &str = "400M";
 
 pub fn build(project: &Project) -> Result<()> {
     files::copy(&packaged_ovmf(project)?, &project.fixture("debian/OVMF.fd"))?;
-    let (disk, link) = (root_disk(project)?, project.fixture("debian/root.img"));
-    files::remove(&link)?;
-    symlink(disk, &link).with_context(|| format!("cannot create {}", link.display()))
+    files::link(&root_disk(project)?, &project.fixture("debian/root.img"))?;
+    files::link(
+        &linux::next_release(project)?,
+        &project.fixture("debian/next-kernel"),
+    )
 }
 
 fn packaged_ovmf(project: &Project) -> Result<PathBuf> {

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use veil_kbuild::{Kbuild, Options, SERIES};
 
 use crate::apt::{self, Apt};
 use crate::cache::{self, Key};
-use crate::kbuild::{Kbuild, Options, SERIES};
 use crate::overlay::Overlay;
 use crate::process::{CommandExt, jobs};
 use crate::project::Project;
@@ -68,8 +68,8 @@ pub fn overlay(project: &Project) -> Result<Overlay> {
 fn prepare(project: &Project, name: &str) -> Result<(WorkTree, Kbuild)> {
     let tarball = linux::tarball(project)?;
     let tree = WorkTree::open(project, "kvm", &tarball)?;
-    let kbuild = Kbuild::new(&tree, tree.build().join(name));
-    kbuild.version(&tarball)?;
+    let kbuild = tree.kbuild(tree.build().join(name));
+    kbuild.version(&tarball.path)?;
     tree.sync(&overlay(project)?)?;
     Ok((tree, kbuild))
 }
@@ -82,9 +82,9 @@ pub fn build_emulated_host(project: &Project, debug: bool) -> Result<PathBuf> {
         true => ("kvm-host-debug", "emulated-debug", Some(DEBUG_CONFIG)),
     };
     let names = Vec::from_iter(EMULATED_CONFIGS.into_iter().chain(extra));
-    let options = Options::read(&project.root, &names)?;
+    let options = linux::options(project, &names)?;
     let key = Key::new().bytes(linux::tarball(project)?.sha256);
-    let key = overlay(project)?.add_to(key.bytes(&options.text))?;
+    let key = overlay(project)?.add_to(key.bytes(options.text()))?;
     let built = cache::result(project, kind, &key, |out| {
         let (_tree, kbuild) = prepare(project, name)?;
         kbuild.configure(None, &options)?;
@@ -117,9 +117,10 @@ pub fn build_host_kernel(project: &Project, choice: &HostKernel) -> Result<()> {
         Some(text) => (Some(text), &[HOST_CONFIG][..]),
         None => (Some(debian_config(project)?), &[HOST_CONFIG][..]),
     };
-    let base = base.map(|text| text + "\n" + OWN_KEYS);
+    let base = base.map(|text| Options::default().with("--config", &(text + "\n" + OWN_KEYS)));
+    let base = base.transpose()?;
     let (tree, kbuild) = prepare(project, if choice.small { "host" } else { "server" })?;
-    kbuild.configure(base.as_deref(), &Options::read(&project.root, names)?)?;
+    kbuild.configure(base.as_ref(), &linux::options(project, names)?)?;
     if choice.configure_only {
         println!("{}", kbuild.output.join(".config").display());
         return Ok(());

@@ -21,12 +21,36 @@ pub const PACKAGES: &[&str] = &[
 ];
 /// rsyslog, its driver for TLS, and those of its libraries that not every Debian system has.
 const RSYSLOG: &[&str] = &["rsyslog", "rsyslog-openssl", "libestr0", "libfastjson4"];
+/// For the kernel's features. They run in a guest, with their own libraries.
+const SERVER_TOOLS: &[&str] = &[
+    "acl",
+    "apparmor",
+    "cryptsetup-bin",
+    "iproute2",
+    "libcap2-bin",
+    "nftables",
+    "wireguard-tools",
+    "xfsprogs",
+];
 const GO: &str = "/usr/lib/go-1.19/bin/go";
 
 pub fn build(project: &Project) -> Result<()> {
     files::copy(&nginx(project)?, &project.fixture("programs/nginx"))?;
     rsyslog(project)?;
+    server_tools(project)?;
     go_server(project)
+}
+
+fn server_tools(project: &Project) -> Result<()> {
+    let key = Key::new().bytes(SERVER_TOOLS.join(" "));
+    let unpacked = cache::result(project, "source-server-tools", &key, |out| {
+        let debs = tempfile::tempdir()?;
+        Apt::new(project, None)?.download_with_libraries(SERVER_TOOLS, debs.path())?;
+        let mut names = files::list(debs.path())?.into_iter();
+        names.try_for_each(|name| apt::unpack(&debs.path().join(name), out))?;
+        files::remove(&out.join("usr/share"))
+    })?;
+    files::link(&unpacked, &project.fixture("tools"))
 }
 
 /// Unpacks rsyslog into one folder, which the tests give it as its path of libraries and modules.

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
+use veil_kbuild::Kbuild;
 
 use crate::cache::{self, Key, Lock};
 use crate::overlay::Overlay;
@@ -85,6 +86,12 @@ impl WorkTree {
 
     pub fn build(&self) -> PathBuf {
         self.folder.join("build")
+    }
+
+    /// For a tree of Linux, with its objects in `output`.
+    pub fn kbuild(&self, output: PathBuf) -> Kbuild {
+        let source = self.source();
+        Kbuild { source, output }
     }
 
     /// The tarball's versions of the files that any overlay has touched.

@@ -8,7 +8,7 @@ fail() {
 	exit 1
 }
 
-access=ro flags='' type=ext4 init=/sbin/init is_image=false
+access=ro flags='' type=ext4 init=/sbin/init is_image=false has_disks=false
 for word in ${command_line:?}; do
 	case $word in
 	ro | rw) access=$word ;;
@@ -16,6 +16,7 @@ for word in ${command_line:?}; do
 	rootfstype=*) type=${word#*=} ;;
 	init=*) init=${word#*=} ;;
 	veil.root=image) is_image=true ;;
+	veil.disk=*) has_disks=true ;;
 	esac
 done
 set +f
@@ -57,6 +58,10 @@ sed 's|/usr/bin/veil|/run/veil/veil|' /etc/veil/veil-relay.service >$units/veil-
 cp /etc/veil/veil-relay.socket $units/
 ln -s ../veil-relay.service $units/sysinit.target.wants/
 
+if $has_disks; then
+	mkdir $units/local-fs.target.wants
+	ln -s ../veil-disks.service $units/local-fs.target.wants/
+fi
 if [ -e /etc/veil/run ]; then
 	cp /etc/veil/run $kept/
 	if [ -e /etc/veil/run-early ]; then

@@ -114,7 +114,17 @@ pub fn check_project(project: &Project, monitor: Monitor) -> Result<()> {
     project.require()?;
     check_owner_key(project)?;
     check_deny_list(project, monitor)?;
+    check_disks(project)?;
     check_root(project)
+}
+
+fn check_disks(project: &Project) -> Result<()> {
+    let config = &project.config;
+    ensure!(
+        config.disk.0.is_empty() || (config.image.is_some() && config.handover.enabled),
+        "a [[disk]] needs an [image], and handover.enabled"
+    );
+    Ok(())
 }
 
 /// Without host access the image is meant for a host that is not trusted.

@@ -7,8 +7,8 @@ use p384::SecretKey;
 
 use super::say;
 use crate::project::{
-    CONFIG_FILE, KEYS_FOLDER, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE, OWNER_KEY_FILE,
-    OWNER_PUBLIC_KEY_FILE, ProjectOptions, RULES_FILE, SIGNER_KEY_FILE,
+    CONFIG_FILE, DISK_KEY_FILE, IDS_FILE, KEYS_FOLDER, MODULE_CERTIFICATE_FILE, MODULE_KEY_FILE,
+    OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, ProjectOptions, RULES_FILE, SIGNER_KEY_FILE,
 };
 use crate::records::Records;
 use crate::sealing_root::{self, Machine, SEALING_ROOT_FILE};
@@ -22,7 +22,7 @@ pub struct Options {
     #[arg(value_name = "DIR")]
     folder: Option<PathBuf>,
 
-    /// Make a missing root or signing key anew, though what the old one protected stays shut
+    /// Make a missing root, disk key or signing key anew, though what the old one protected stays shut
     #[arg(long)]
     replace_lost_keys: bool,
 }
@@ -63,6 +63,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         module_certificate::issue,
     )?;
     make(&folder.join(SEALING_ROOT_FILE), sealing_root::create)?;
+    make(&folder.join(DISK_KEY_FILE), sealing_root::create)?;
     make(&folder.join(SIGNER_KEY_FILE), |path| {
         keys::create_private(path).map(drop)
     })?;
@@ -78,7 +79,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the root or the signing key is missing from a project that has used it. A new one
+/// Fails if a key is missing from a project that has used it. A new one
 /// would open nothing, and would hide the loss.
 fn refuse_lost_keys(folder: &Path) -> Result<()> {
     let (root, signer) = (folder.join(SEALING_ROOT_FILE), folder.join(SIGNER_KEY_FILE));
@@ -100,6 +101,15 @@ fn refuse_lost_keys(folder: &Path) -> Result<()> {
         refuse(&root, is_given, "records of VMs")?;
         let has_approved = !records.approvals()?.is_empty() || !records.products()?.is_empty();
         refuse(&root, has_approved, "approved enclaves")?;
+    }
+    let disk_key = folder.join(DISK_KEY_FILE);
+    if !exists(&disk_key) {
+        refuse(&disk_key, records.has_used_disks()?, "encrypted disks")?;
+        refuse(
+            &disk_key,
+            exists(&folder.join(IDS_FILE)),
+            "images with disks",
+        )?;
     }
     if !exists(&signer) {
         let mut signers = records

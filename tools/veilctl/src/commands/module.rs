@@ -22,6 +22,12 @@ pub enum Command {
     Sign(SignOptions),
     /// Print the verdict that the project's VM would give on each module
     Verify(VerifyOptions),
+    /// Write a Debian package of the kernel's headers, for dkms, and print its path
+    Headers {
+        /// By default the current folder
+        #[arg(value_name = "DIR")]
+        folder: Option<PathBuf>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -76,7 +82,21 @@ pub fn run(project: &ProjectOptions, command: &Command) -> Result<ExitCode> {
     match command {
         Command::Sign(options) => sign(project, options).map(|()| ExitCode::SUCCESS),
         Command::Verify(options) => verify(&Project::open(project)?, options),
+        Command::Headers { folder } => {
+            let folder = folder.as_deref().unwrap_or(Path::new("."));
+            headers(&Project::open_or_default(project)?, folder).map(|()| ExitCode::SUCCESS)
+        }
     }
+}
+
+fn headers(project: &Project, folder: &Path) -> Result<()> {
+    let kernel = linux::kernel_for_modules(project)?;
+    let path = folder.join(format!("linux-headers-{}.deb", kernel.release()?));
+    let output = Output::claim_unread(&path, true, "", || true)?;
+    let package = output.open_beside()?;
+    kernel.package_headers(package.path())?;
+    output.replace_with(package)?;
+    print(path.display())
 }
 
 fn sign(project: &ProjectOptions, options: &SignOptions) -> Result<()> {

@@ -1,5 +1,6 @@
 //! veil.toml.
 
+mod disk;
 mod image;
 mod kci;
 mod log;
@@ -20,7 +21,8 @@ use veil_igvm::LaunchDigest;
 use veil_manifest::source::{self, excerpt};
 use veil_verifier::{KeyService, Tcb, printable};
 
-pub use self::image::Image;
+use self::disk::Disks;
+pub use self::image::{Image, Name};
 pub use self::kci::Kci;
 pub use self::log::{Log, Mode, WhenFull};
 pub use self::overrides::Override;
@@ -56,6 +58,8 @@ pub struct Config {
     pub firmware: Firmware,
     #[serde(default)]
     pub secret: Secrets,
+    #[serde(default)]
+    pub disk: Disks,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
@@ -65,6 +69,7 @@ pub struct Guest {
     pub run: String,
     pub run_early: bool,
     pub kernel: Option<PathBuf>,
+    pub all_modules: bool,
     pub initrd: Option<PathBuf>,
     pub command_line: CommandLine,
     pub ovmf: OvmfChoice,
@@ -193,6 +198,8 @@ impl Config {
             true => "veil.kci=1",
             false => "veil.kci=0",
         });
+        let disks = Vec::from_iter(self.disk.0.iter().map(ToString::to_string));
+        words.extend(disks.iter().map(String::as_str));
         words.extend([root, &self.guest.command_line.0]);
         words.push(match self.guest.host_access {
             true => "veil.host_access=1",

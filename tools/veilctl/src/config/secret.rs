@@ -22,7 +22,7 @@ pub struct Secret {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, written as [[secret]]")]
 struct Table {
-    name: String,
+    name: Name,
     enclave: Option<PathBuf>,
     /// Linux is trusted less than an enclave, so a forgotten `enclave` must not mean Linux.
     #[serde(default)]
@@ -31,17 +31,34 @@ struct Table {
     emulator_file: Option<PathBuf>,
 }
 
+/// It is checked apart from its table, so that an error has its line.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Name(String);
+
+impl TryFrom<String> for Name {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, &'static str> {
+        parse_name(&text).map(|_| Self(text))
+    }
+}
+
 impl TryFrom<Table> for Secret {
     type Error = &'static str;
 
     fn try_from(table: Table) -> Result<Self, &'static str> {
+        let Name(name) = table.name;
         match (&table.enclave, table.linux) {
-            (Some(_), false) => parse_name(&table.name),
-            (None, true) => handover::parse_name(&table.name),
+            (Some(_), false) => Ok(()),
+            (None, true) if name.starts_with(veil_disk::NAME_PREFIX) => {
+                Err("that name is kept for the key of a [[disk]]")
+            }
+            (None, true) => handover::parse_name(&name).map(drop),
             _ => Err("a secret has either `enclave` or `linux = true`"),
         }?;
         Ok(Self {
-            name: table.name,
+            name,
             enclave: table.enclave,
             file: table.file,
             emulator_file: table.emulator_file,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::recipe::{Tool, finish};
+use super::tool::{Tool, finish};
 use crate::files::Output;
 
 /// The word of the kernel's command line by which the initrd, and a bundle, know such a disk.

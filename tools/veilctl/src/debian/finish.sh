@@ -71,6 +71,33 @@ if [ -e /etc/ssl/private/ssl-cert-snakeoil.key ]; then
 	enable_unit veil-snakeoil.service
 fi
 
+# A cluster is partly random, and each server should have its own. So it is made at its first start.
+if [ -d /etc/postgresql ]; then
+	rm -rf /var/lib/postgresql/*/main /var/log/postgresql/*
+	put /usr/lib/veil/first-cluster <<-'END'
+		#!/bin/sh -e
+		data=/var/lib/postgresql/$1
+		[ "${1#*/}" = main ] && [ ! -e "$data/PG_VERSION" ] || exit 0
+		for other in /var/lib/postgresql/*/main; do
+			[ -e "$other" ] || continue
+			echo "veil: $other is in the way of a new cluster. Upgrade it, or move it aside" >&2
+			exit 1
+		done
+		rm -rf "$data.partial"
+		runuser -u postgres -- "/usr/lib/postgresql/${1%/*}/bin/initdb" --locale=C.UTF-8 \
+			--auth=reject --no-instructions --no-sync "$data.partial"
+		rm "$data.partial/pg_hba.conf" "$data.partial/pg_ident.conf" "$data.partial/postgresql.conf"
+		sync -f "$data.partial"
+		mv -T "$data.partial" "$data"
+		sync -f "$data"
+	END
+	chmod +x /usr/lib/veil/first-cluster
+	put /etc/systemd/system/postgresql@.service.d/veil.conf <<-'END'
+		[Service]
+		ExecStartPre=/usr/lib/veil/first-cluster %I
+	END
+fi
+
 # The script may need the builder's name server, but the digest must not depend on it.
 [ -L /etc/resolv.conf ] || { touch /etc/resolv.conf && cp /etc/resolv.conf /tmp/; }
 if [ -s /tmp/files.tar ]; then
@@ -85,6 +112,18 @@ if [ ! -L /etc/resolv.conf ] && cmp -s /etc/resolv.conf /tmp/resolv.conf; then
 	rm /etc/resolv.conf
 	echo 'nameserver 10.0.2.3' >/etc/resolv.conf
 fi
+
+# dkms builds its modules when the headers come. veilctl signs them, so dkms must make no key.
+if [ -e /tmp/headers.deb ]; then
+	echo 'sign_file=none' | put /etc/dkms/framework.conf.d/veil.conf
+	dpkg --install /tmp/headers.deb >&2
+	if dkms status | grep -v ': installed' >&2; then
+		echo "veilctl: dkms has not installed those modules" >&2
+		exit 1
+	fi
+	find /var/lib/dkms -name make.log -delete
+fi
+[ ! -e /tmp/ids ] || sh /tmp/accounts.sh
 rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/0000* /var/cache/debconf/*-old
 
 # The key may be indented, or in a JSON string. One that a package has just so is public anyway.

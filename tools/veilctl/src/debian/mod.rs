@@ -1,7 +1,10 @@
 //! The Debian root of a project that has an `[image]`.
 
 mod disk;
+mod ids;
 mod recipe;
+mod signing;
+mod tool;
 
 use std::path::PathBuf;
 
@@ -10,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::disk::{MARK, Tree};
 use self::recipe::Recipe;
+pub use self::tool::EPOCH;
 use crate::config::Image;
 use crate::git;
 use crate::project::{Project, ROOT_FILE, ROOT_RECORD_FILE};
@@ -39,6 +43,7 @@ pub fn make(project: &Project, image: &Image, force: bool) -> Result<PathBuf> {
     let recipe = Recipe::new(project, image)?;
     let disk = output.open_beside()?;
     recipe.write_file_system(disk.path())?;
+    recipe.save_ids()?;
     let record = Record {
         tree: Tree::append(disk.path())?,
         recipe: recipe.hash()?,

@@ -2,6 +2,7 @@
 //! `veilctl run` each keep a [`Courier`] for a VM.
 
 pub mod calls;
+pub mod disks;
 mod plan;
 mod visit;
 

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use veil_abi::enc::owner::Addressee;
+use veil_abi::handover::MAX_ITEMS;
 use veil_log_owner::watch::Node;
 use zeroize::Zeroizing;
 
 use super::calls::{check_not_for_hardware, parse_name, read_secret};
-use crate::project::Project;
+use super::disks::passphrase;
+use crate::project::{DISK_KEY_FILE, Project};
 use crate::records::{Approvals, Records, name_in_project};
 use crate::sealing_root::{self, Machine, SEALING_ROOT_FILE};
 
@@ -18,6 +20,9 @@ pub struct Plan {
     pub records: Records,
     root: PathBuf,
     pub secrets: Vec<Secret>,
+    /// The names of the encrypted data disks.
+    pub disks: Vec<String>,
+    pub disk_key: PathBuf,
     /// Which services the project's image has.
     pub has_enc: bool,
     pub has_handover: bool,
@@ -38,12 +43,17 @@ impl Plan {
     pub fn new(project: &Project, name: Node) -> Result<Option<Self>> {
         let config = &project.config;
         let (has_enc, has_handover) = (config.enc.enabled, config.handover.enabled);
-        let has_any_for_linux = config.secret.0.iter().any(|it| it.enclave.is_none());
+        let for_linux = config.secret.0.iter().filter(|it| it.enclave.is_none());
+        let for_linux = for_linux.count() + 2 * config.disk.0.len();
         ensure!(
-            has_handover || !has_any_for_linux,
-            "a secret with `linux = true` needs handover.enabled"
+            has_handover || for_linux == 0,
+            "a [[disk]] or a secret with `linux = true` needs handover.enabled"
         );
-        if !project.exists() || !(has_enc || has_any_for_linux) {
+        ensure!(
+            for_linux <= MAX_ITEMS,
+            "Linux can get at most {MAX_ITEMS} secrets, and each [[disk]] counts as two"
+        );
+        if !project.exists() || !(has_enc || for_linux > 0) {
             return Ok(None);
         }
         let resolve = |file: &Option<PathBuf>| file.as_ref().map(|it| project.path(it));
@@ -67,6 +77,8 @@ impl Plan {
             records: Records::of(project),
             root: project.path(SEALING_ROOT_FILE),
             secrets,
+            disks: config.disk.0.iter().map(|it| it.name.clone()).collect(),
+            disk_key: project.path(DISK_KEY_FILE),
             has_enc,
             has_handover,
         }))
@@ -74,7 +86,9 @@ impl Plan {
 
     /// Whether some program is known to wait for a delivery.
     pub fn has_recipients(&self) -> bool {
-        !self.secrets.is_empty() || !self.records.approvals().is_ok_and(|it| it.is_empty())
+        !self.secrets.is_empty()
+            || !self.disks.is_empty()
+            || !self.records.approvals().is_ok_and(|it| it.is_empty())
     }
 
     /// The root's file, unless this copy of the project was given none.
@@ -90,6 +104,9 @@ impl Plan {
         for secret in &self.secrets {
             secret.addressee(&approvals)?;
             secret.read(machine)?;
+        }
+        for disk in &self.disks {
+            passphrase(&self.disk_key, machine, &self.name, disk)?;
         }
         (self.root().map(|it| sealing_root::read(it, machine))).transpose()?;
         let folder = self.records.of_vm(machine, &self.name)?;

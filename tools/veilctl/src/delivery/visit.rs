@@ -13,6 +13,7 @@ use veil_log_owner::watch::Kind;
 use veil_verifier::{Connection, Error, printable};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::disks::Stage;
 use super::plan::Secret;
 use super::{Plan, TIMEOUT, calls};
 use crate::records::{self, Approvals, Boots, Cache, Directory, Tenure};
@@ -30,6 +31,8 @@ pub struct Visit {
     approvals: Option<Approvals>,
     /// The secrets that it has got, by their enclaves and names.
     given: Vec<(Option<Addressee>, String)>,
+    /// One for each disk of the plan.
+    disks: Vec<Stage>,
     /// Linux has been told that it has all its secrets.
     is_linux_served: bool,
     has_root: bool,
@@ -65,6 +68,7 @@ impl Visit {
             is_revoked: false,
             approvals: None,
             given: Vec::new(),
+            disks: vec![Stage::default(); plan.disks.len()],
             is_linux_served: false,
             has_root: false,
             saved: 0,
@@ -114,6 +118,17 @@ impl Visit {
             self.retire(tenure, &approvals, troubles)?;
         }
         let is_saved = self.keep_states(&approvals, progress.settled != self.saved, troubles)?;
+        for (stage, disk) in self.disks.iter_mut().zip(&plan.disks) {
+            // A guest that cannot open a disk ends soon after it has said why.
+            if has_ended && *stage == Stage::Shut {
+                continue;
+            }
+            let advanced = stage.advance(&mut self.vm, plan, disk);
+            note(
+                advanced.with_context(|| format!("the disk {disk:?}")),
+                troubles,
+            )?;
+        }
         if !has_ended {
             self.deliver(plan, &approvals, troubles)?;
         }

@@ -1,9 +1,8 @@
-//! The modules of Veil's own kernel. The install tree has them unsigned, and each project signs
+//! The modules of a kernel with Veil's patches. They are kept unsigned, and each project signs
 //! them on their way into its initrd.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -12,11 +11,11 @@ use veil_module::signature::HashKind;
 
 use super::certificates::Certificate;
 use super::signer::Signer;
-use crate::files::{self, Limit, Output};
+use crate::files::{self, Limit, Output, walk};
+use crate::kernel::Kernel;
 use crate::linux::Entry;
-use crate::project::{Project, SIGNATURES_FILE, installed};
+use crate::project::{Project, SIGNATURES_FILE};
 
-const INSTALLED: &str = "share/veil/guest/modules";
 /// The modules' folder. The archive has no entry for `lib`, which in many initrds is a link.
 const IN_THE_GUEST: &str = "lib/modules";
 const VERSION: u32 = 1;
@@ -70,6 +69,7 @@ impl Signatures {
 
 pub fn add_modules(
     project: &Project,
+    kernel: &Kernel,
     certificates: &[Certificate],
     entries: &mut Vec<Entry>,
 ) -> Result<Signatures> {
@@ -96,7 +96,8 @@ pub fn add_modules(
         None => Signatures::load(project, certificates).with_context(no_key)?,
     };
 
-    let root = installed(INSTALLED)?;
+    let config = &project.config;
+    let root = kernel.modules(config.guest.all_modules || config.has_root_disk())?;
     for path in walk(&root)? {
         let name = Path::new(IN_THE_GUEST).join(path.strip_prefix(&root)?);
         let name = name.to_string_lossy();
@@ -127,29 +128,14 @@ pub fn add_modules(
 }
 
 /// Any one of the modules, which shows what the kernel asks of them all.
-pub fn sample() -> Result<Vec<u8>> {
-    let root = installed(INSTALLED)?;
+pub fn sample(kernel: &Kernel) -> Result<Vec<u8>> {
+    let root = kernel.modules(false)?;
     let found = walk(&root)?.into_iter().find(|path| is_module(path));
     Limit::MODULE.read(&found.with_context(|| format!("{} holds no module", root.display()))?)
 }
 
 fn is_module(path: &Path) -> bool {
     path.extension().is_some_and(|it| it == "ko")
-}
-
-/// The folder and all below it, in an order that no file system can change.
-fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut found = vec![folder.to_owned()];
-    for entry in
-        fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?
-    {
-        match entry?.path() {
-            path if path.is_dir() => found.extend(walk(&path)?),
-            path => found.push(path),
-        }
-    }
-    found.sort();
-    Ok(found)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use veil_module::{
@@ -12,7 +13,6 @@ use veil_module::{
 use super::guest;
 use crate::files::Limit;
 use crate::linux::BootFile;
-use crate::project::installed;
 
 const KERNEL_TEXT: u64 = 0xffff_ffff_8100_0000;
 const MODULE_AREA: Range<u64> = 0xffff_ffff_c000_0000..0xffff_ffff_ff00_0000;
@@ -66,8 +66,8 @@ pub struct Rehearsal {
 
 impl Rehearsal {
     pub fn new(trust: Trust, kernel: &BootFile) -> Result<Self> {
-        let (target, exporters) = if kernel.is_veils_kernel() {
-            let sample = guest::sample()?;
+        let (target, exporters) = if let Some(known) = kernel.with_veils_patches() {
+            let sample = guest::sample(&known)?;
             let (vermagic, struct_size) = Module::built_for(&sample)?;
             let vermagic = vermagic.to_vec();
             (
@@ -75,7 +75,7 @@ impl Rehearsal {
                     vermagic,
                     struct_size,
                 },
-                installed_exports()?,
+                exports(&known.headers()?)?,
             )
         } else {
             let release = kernel.kernel_release()?.to_vec();
@@ -184,8 +184,8 @@ impl Surroundings for Symbols<'_> {
 }
 
 /// Each line of Kbuild's list has a checksum, a symbol and its module's path, between tabs.
-fn installed_exports() -> Result<BTreeMap<Vec<u8>, String>> {
-    let path = installed("share/veil/linux/Module.symvers")?;
+fn exports(headers: &Path) -> Result<BTreeMap<Vec<u8>, String>> {
+    let path = headers.join("Module.symvers");
     let text = Limit::TEXT.read_text(&path)?;
     let exports = text.lines().map(|line| {
         let mut fields = line.split('\t').skip(1);

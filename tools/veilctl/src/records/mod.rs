@@ -5,6 +5,7 @@
 mod approvals;
 mod boots;
 mod cache;
+mod disks;
 mod products;
 
 use std::fs::{self, DirBuilder, File};
@@ -24,6 +25,7 @@ pub use self::approvals::{
 };
 pub use self::boots::{Boots, Tenure};
 pub use self::cache::Cache;
+pub use self::disks::Disks;
 pub use self::products::Products;
 use crate::files::{self, Limit, Output};
 use crate::git;
@@ -33,6 +35,17 @@ use crate::sealing_root::Machine;
 const VERSION: u32 = 1;
 /// The VM of a `veilctl run` that was given no name.
 pub const DEFAULT_NAME: &str = "default";
+
+#[derive(clap::Args)]
+pub struct MachineOptions {
+    /// The VM runs in the emulator; the default if all the project's VMs so far have
+    #[arg(long)]
+    emulator: bool,
+
+    /// The VM runs on hardware; the default if all the project's VMs so far have
+    #[arg(long, conflicts_with = "emulator")]
+    hardware: bool,
+}
 
 #[derive(Clone)]
 pub struct Records {
@@ -63,9 +76,13 @@ impl Records {
         })
     }
 
+    pub fn folder_of_vm(&self, machine: Machine, name: &Node) -> PathBuf {
+        self.of_machine(machine).join(name.as_ref())
+    }
+
     /// Returns the folder of one VM's records, which is made if need be.
     pub fn of_vm(&self, machine: Machine, name: &Node) -> Result<PathBuf> {
-        let folder = self.of_machine(machine).join(name.as_ref());
+        let folder = self.folder_of_vm(machine, name);
         self.create()?;
         create_folder(&folder).map(|()| folder)
     }
@@ -79,8 +96,22 @@ impl Records {
         names
     }
 
-    /// The VM that `--vm` names, or else the only one.
+    pub fn choose_machine(&self, options: &MachineOptions) -> Result<Machine> {
+        if options.emulator || options.hardware {
+            return Ok(Machine::new(options.emulator));
+        }
+        let has_run = |machine| !self.names(machine).is_empty();
+        let [emulator, hardware] = [Machine::Emulator, Machine::Hardware].map(has_run);
+        let known = (emulator != hardware).then_some(Machine::new(emulator));
+        known.context("say where the VM runs, with --emulator or --hardware")
+    }
+
     pub fn choose_vm(&self, machine: Machine, name: Option<&Node>) -> Result<PathBuf> {
+        self.of_vm(machine, &self.choose_name(machine, name)?)
+    }
+
+    /// The VM that `--vm` names, or else the only one.
+    pub fn choose_name(&self, machine: Machine, name: Option<&Node>) -> Result<Node> {
         let mut names = name.map_or_else(|| self.names(machine), |it| vec![it.clone()]);
         let listed = Vec::from_iter(names.iter().map(Node::as_ref)).join(", ");
         ensure!(
@@ -88,7 +119,7 @@ impl Records {
             "the project has several VMs ({listed}): choose with --vm"
         );
         let default = || DEFAULT_NAME.parse().expect("it is a valid name");
-        self.of_vm(machine, &names.pop().unwrap_or_else(default))
+        Ok(names.pop().unwrap_or_else(default))
     }
 }
 

@@ -198,7 +198,7 @@ fn each_limit_is_reached_and_not_passed() {
 #[test]
 fn a_file_is_read_as_people_save_it() {
     let clean = bytes(TEMPLATE);
-    assert_eq!(compile(TEMPLATE).unwrap().entries.len(), 4);
+    assert_eq!(compile(TEMPLATE).unwrap().entries.len(), 5);
     for saved in [
         format!("\u{feff}{}", TEMPLATE.replace('\n', "\r\n")).into_bytes(),
         TEMPLATE.replace('\n', "\r").into_bytes(),

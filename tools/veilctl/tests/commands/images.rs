@@ -23,6 +23,73 @@ fn a_closed_guest_has_an_unverified_root_only_if_that_is_meant() {
 }
 
 #[test]
+fn a_bad_disk_is_refused_and_a_lost_key_is_not_replaced() {
+    let folder = project();
+    let disk = |name, mount| format!("{{ name = '{name}', size = '64M', mount = '{mount}' }}");
+    let data = disk("data", "/srv/a");
+    for (disks, cause) in [
+        (data.clone(), "needs an [image]"),
+        (disk("a b", "/srv"), "a disk's name has"),
+        (disk("data", "/usr/data"), "the system uses that folder"),
+        (data.replace("64M", "1M"), "from 64M"),
+        (
+            format!("{data}, {}", disk("data", "/home")),
+            "two disks are named",
+        ),
+        (
+            format!("{data}, {}", disk("all", "/srv")),
+            "would hide \"data\"",
+        ),
+    ] {
+        assert_fails(&folder, &["build", &format!("--set=disk=[{disks}]")], cause);
+    }
+    assert_fails(
+        &folder,
+        &["disk", "key", "data", "--unchecked"],
+        "--emulator or --hardware",
+    );
+    assert_fails(
+        &folder,
+        &["disk", "key", "data", "--unchecked", "--emulator"],
+        "name it with --vm",
+    );
+
+    let records = folder.path().join("veil.state/emulator/web");
+    fs::create_dir_all(&records).unwrap();
+    fs::write(
+        records.join("disks.json"),
+        r#"{"version": 1, "used": ["data"]}"#,
+    )
+    .unwrap();
+    assert_eq!(
+        veilctl(&folder, &["disk", "key", "data", "--unchecked"])
+            .stdout
+            .len(),
+        64
+    );
+    fs::write(folder.path().join("forged"), vec![1; 32 << 20]).unwrap();
+    assert_fails(
+        &folder,
+        &["disk", "key", "data", "forged"],
+        "holds something else",
+    );
+    let disks = format!("--set=disk=[{data}]");
+    assert_fails(
+        &folder,
+        &["image", CLOSED, "--set=image.suite=trixie", &disks],
+        "veil.ids is missing",
+    );
+    fs::remove_file(folder.path().join("keys/disk.key")).unwrap();
+    assert_fails(&folder, &["init"], "has encrypted disks");
+    assert!(
+        veilctl(&folder, &["disk", "renew", "data"])
+            .status
+            .success()
+    );
+    assert_fails(&folder, &["disk", "renew", "data"], "has not used");
+}
+
+#[test]
 fn a_bad_image_is_refused_before_anything_is_installed() {
     let folder = project();
     assert_fails(&folder, &["image"], "has no [image]");

@@ -14,13 +14,11 @@ use crate::{apt, files, initrd, linux, qemu, series};
 pub fn write(project: &Project, documents: &Path) -> Result<()> {
     let source = documents.join("source");
     series::export(project, &source)?;
-    let config = project.root.join(linux::CONFIG);
-    files::copy(&config, &source.join("veil.config"))?;
 
     let mut text = files::read_text(&project.root.join("packaging/copyright"))?;
     text += "\nThis package was built from:\n\n";
     text += &own_source(project, &source)?;
-    let origin = files::read_text(&linux::module_tree(project).join(linux::ORIGIN))?;
+    let origin = files::read_text(&linux::module_tree(project).join(veil_kbuild::ORIGIN))?;
     let version = origin.lines().find_map(|it| it.strip_prefix("version: "));
     let linux = format!("Linux {}", version.unwrap_or_default());
     text += &describe(&linux, &linux::tarball(project)?);

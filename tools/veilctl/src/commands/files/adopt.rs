@@ -10,8 +10,7 @@ use veil_manifest::source::Launch;
 use super::holder::choose_directory;
 use crate::commands::say;
 use crate::project::{Project, ProjectOptions};
-use crate::records::{self, Records};
-use crate::sealing_root::Machine;
+use crate::records::{self, MachineOptions, Records};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,13 +30,8 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     vm: Option<Node>,
 
-    /// The VM runs in the emulator; the default if all the project's VMs so far have
-    #[arg(long)]
-    emulator: bool,
-
-    /// The VM runs on SEV-SNP hardware
-    #[arg(long, conflicts_with = "emulator")]
-    hardware: bool,
+    #[command(flatten)]
+    machine: MachineOptions,
 }
 
 pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
@@ -49,15 +43,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
         .as_deref()
         .map(records::read_state)
         .transpose()?;
-    let has_run = |machine| !Records::of(&project).names(machine).is_empty();
-    let machine = match (options.emulator, options.hardware) {
-        (false, false) => {
-            let [emulator, hardware] = [Machine::Emulator, Machine::Hardware].map(has_run);
-            let known = (emulator != hardware).then_some(Machine::new(emulator));
-            known.context("say where the VM runs, with --emulator or --hardware")?
-        }
-        (emulator, _) => Machine::new(emulator),
-    };
+    let machine = Records::of(&project).choose_machine(&options.machine)?;
     let file = records::find_state(
         &project,
         &options.manifest,

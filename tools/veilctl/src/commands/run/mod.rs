@@ -1,4 +1,5 @@
 mod deliver;
+mod disks;
 mod restart;
 mod watch;
 
@@ -18,7 +19,9 @@ use crate::bundle::{Bundle, INITRD_FILE, KERNEL_FILE};
 use crate::files::{Limit, Output};
 use crate::linux::Linux;
 use crate::modules::guest::Signatures;
-use crate::project::{BOOT_FOLDER, IMAGE_FILE, Project, ProjectOptions, QEMU, installed};
+use crate::project::{
+    BOOT_FOLDER, DISKS_FOLDER, IMAGE_FILE, Project, ProjectOptions, QEMU, installed,
+};
 use crate::records::DEFAULT_NAME;
 use crate::target::Waivers;
 use crate::{image, private};
@@ -41,6 +44,10 @@ pub struct Options {
     #[arg(conflicts_with_all = ["igvm", "kernel", "initrd", "no_monitor", "name", "trust_emulator"])]
     bundle: Option<PathBuf>,
 
+    /// Where the encrypted data disks lie; by default veil.disks/NAME, or BUNDLE.disks
+    #[arg(long, value_name = "DIR")]
+    disk_folder: Option<PathBuf>,
+
     /// Do not deliver keys, save states or archive the log: leave that to an owner at --port
     #[arg(long)]
     no_watch: bool,
@@ -62,6 +69,7 @@ struct Launch {
     files: Bundle,
     /// Where `--print-command` puts those.
     folder: PathBuf,
+    disk_folder: PathBuf,
     host_access: HostAccess,
     services: Option<Services>,
     private: Private,
@@ -75,8 +83,13 @@ pub fn run(project: &ProjectOptions, mut options: Options) -> Result<u8> {
         Some(folder) => of_bundle(project, folder, &options.launch)?,
         None => of_project(project, &options)?,
     };
+    let folder = options.disk_folder.as_ref().unwrap_or(&launch.disk_folder);
+    let made = disks::attach(&launch.files.data_disks, folder, &mut options.launch)?;
     let started = Instant::now();
-    match launch.start(&options.launch)? {
+    let end = launch.start(&options.launch);
+    let lacks_a_disk = !options.launch.print_command && disks::remove_unused(&made);
+    match end? {
+        End::Status(0) if lacks_a_disk => Ok(1),
         End::Status(status) => Ok(status),
         End::Reboot => {
             say("the guest rebooted, and starts again");
@@ -97,6 +110,11 @@ fn of_bundle(project: &ProjectOptions, folder: &Path, options: &RunOptions) -> R
     }
     Ok(Launch {
         folder: folder.join(BOOT_FOLDER),
+        // Beside the bundle, so that replacing that cannot lose them.
+        disk_folder: path::absolute(folder)?
+            .components()
+            .collect::<PathBuf>()
+            .with_added_extension("disks"),
         host_access: match files.has_host_access {
             true => HostAccess::Unknown,
             false => HostAccess::Off,
@@ -133,8 +151,7 @@ fn of_project(project_options: &ProjectOptions, options: &Options) -> Result<Lau
         project: &project,
         options,
         is_default_guest: host_access == HostAccess::On,
-        has_own_kernel: options.image.linux.kernel.is_none()
-            && project.config.guest.kernel.is_none(),
+        has_own_kernel: linux.kernel.with_veils_patches().is_some(),
     };
     let watcher = match image.as_ref().filter(|_| !options.launch.print_command) {
         Some((services, blocks)) => wish.watcher(services, *blocks)?,
@@ -151,6 +168,7 @@ fn of_project(project_options: &ProjectOptions, options: &Options) -> Result<Lau
     Ok(Launch {
         files: Bundle::of_project(&project, igvm, linux)?,
         folder: project.path(BOOT_FOLDER),
+        disk_folder: project.path(DISKS_FOLDER).join(options.name.as_ref()),
         host_access,
         services: image.map(|it| it.0),
         private,

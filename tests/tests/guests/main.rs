@@ -5,9 +5,13 @@ mod audit;
 mod console;
 mod debian;
 mod disk;
+mod features;
+mod guide;
 mod image;
+mod kernel;
 mod ovmf;
 mod relay;
+mod software;
 mod units;
 mod verdict;
 
@@ -32,6 +36,10 @@ macro_rules! trials {
 fn main() {
     let quick = trials![
         disk::a_root_disk_boots_under_dm_verity_and_a_changed_block_is_refused,
+        features::each_works_with_the_kernel_locked,
+        features::the_hardening_is_at_least_that_of_debians_cloud_kernel,
+        kernel::a_configuration_that_drops_kci_or_bypasses_the_log_is_refused_by_name,
+        kernel::the_headers_package_has_the_tree_where_dkms_looks,
         verdict::a_root_disk_without_dm_verity_is_refused_by_every_command_but_the_logs,
     ];
     let long = trials![
@@ -41,6 +49,8 @@ fn main() {
         debian::boots_directly_with_every_service,
         debian::boots_through_ovmf_with_every_service,
         debian::a_changed_block_of_systemd_is_refused,
+        guide::it_leads_to_a_server_whose_data_and_log_outlast_every_change,
+        software::it_works_as_debian_ships_it,
         image::it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host,
         units::its_modules_load_beside_veils_and_no_unit_holds_the_boot_up,
         relay::systemd_keeps_it_without_the_guest_tools_and_ends_the_boot_cleanly,

@@ -1,0 +1,52 @@
+//! `veilctl kernel`, as far as it gets without a compiler.
+
+use std::fs;
+
+use veil_tests::{Project, checkout};
+
+pub fn a_configuration_that_drops_kci_or_bypasses_the_log_is_refused_by_name() {
+    let project = Project::new();
+    let build = |files: &[&str]| project.veilctl([&["kernel", "--source=none"], files].concat());
+    let cloud = checkout().join("target/veil-test/debian/config");
+    fs::copy(cloud, project.file("cloud")).unwrap();
+    let message = build(&["cloud"]).failure();
+    for option in ["BPF_JIT", "FUNCTION_TRACER", "IA32_EMULATION", "IO_URING"] {
+        assert!(
+            message.contains(&format!("\n# CONFIG_{option} is not set")),
+            "{message}"
+        );
+    }
+    // With the lines that it asks for, it goes on to look for the source.
+    fs::write(project.file("mend"), message.split_once('\n').unwrap().1).unwrap();
+    build(&["cloud", "mend"]).ends_with(1, "linux-source-6.12");
+    build(&["mend", "cloud"]).ends_with(1, "name it first");
+
+    for (fragment, cause) in [
+        (
+            "\u{feff}CONFIG_KPROBES=y\r\n",
+            "# CONFIG_KPROBES is not set",
+        ),
+        ("# CONFIG_VEIL_KCI is not set", "CONFIG_VEIL_KCI=y"),
+        ("CONFIG_CMDLINE_BOOL=y", "# CONFIG_CMDLINE_BOOL is not set"),
+        ("CONFIG_AUDITSYSCALL=n", "CONFIG_AUDITSYSCALL=y"),
+        ("\nBTRFS_FS=m", "fragment:2: expected CONFIG_NAME=VALUE"),
+        ("CONFIG_BTRFS_FS=m", "linux-source-6.12"),
+    ] {
+        fs::write(project.file("fragment"), fragment).unwrap();
+        build(&["fragment"]).ends_with(1, cause);
+    }
+    build(&["fragment", "--output=keys"]).ends_with(1, "no kernel that veilctl built");
+    assert!(!project.file("kernel.work").exists());
+}
+
+pub fn the_headers_package_has_the_tree_where_dkms_looks() {
+    let project = Project::new();
+    let package = project.veilctl(["module", "headers"]).success();
+    let script = format!(
+        "dpkg-deb -x {} root; cd root
+        link=$(readlink lib/modules/*/build); test -x .$link/scripts/sign-file
+        test $(cat .$link/include/config/kernel.release) = $(ls lib/modules)",
+        package.trim_end()
+    );
+    crate::disk::shell(project.path(), &script);
+}

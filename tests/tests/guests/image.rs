@@ -107,8 +107,10 @@ pub fn it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host() {
 
     let console = project.console();
     assert!(!console.contains("login:") && !console.contains(SECRET));
+    // OpenSSH's programs hold the first line of a key, so keys are looked for in text alone.
     let search = format!(
-        "rdsquashfs -q -u / -p root -D -S -F host/veil.root; grep -rls -e '{SECRET}' -e '^-----BEGIN .*PRIVATE KEY' host root keys"
+        "rdsquashfs -q -u / -p root -D -S -F host/veil.root
+        (grep -rls '{SECRET}' host root keys; grep -rlsI '^-----BEGIN .*PRIVATE KEY' host root keys)"
     );
     let found = shell(project.path(), &format!("{search} | cut -d / -f 1 | uniq"));
     assert_eq!(found, "keys\n");

@@ -26,9 +26,7 @@ merge_modules() {
 
 modules=/lib/modules/$(uname -r)
 if [ -d "$modules" ]; then
-	cp -a /bin/busybox "$kept/"
-	# A move needs room for only one file twice.
-	mv /lib/modules "$kept/"
+	cp -a /lib/modules /bin/busybox "$kept/"
 	# Only a kernel's whole set of modules has this file.
 	inside test -e "$modules/modules.order" || merge_modules ||
 		echo "veil: cannot mount on the root disk's /lib/modules, so no more modules can load" >&2

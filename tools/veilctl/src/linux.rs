@@ -40,6 +40,8 @@ pub struct BootFile {
 
 pub struct Linux {
     pub kernel: BootFile,
+    /// What goes with that kernel, if it has Veil's patches.
+    pub patched: Option<Kernel>,
     /// With the certificates, the signed modules, the rules and `guest.run`. Empty if there is none.
     pub initrd: BootFile,
     pub command_line: String,
@@ -59,12 +61,14 @@ impl Linux {
         let mut linux = Self {
             rules: Rules::of_project(project)?,
             kernel: load_kernel(project, &options.kernel)?,
+            patched: None,
             initrd: read(initrd, "share/veil/guest/initrd.img", Limit::LARGE).context("initrd")?,
             command_line: command_line(project)?,
             is_default,
             certificates: Vec::new(),
             signatures: None,
         };
+        linux.patched = linux.kernel.with_veils_patches();
         // A foreign image can be run from outside any project, where there are no keys.
         if project.exists() {
             linux.certificates = certificates::of_project(project)?;
@@ -95,10 +99,9 @@ impl Linux {
         entries.push(Entry::file(CERTIFICATES, 0o644, certificates.collect()));
         if project.exists()
             && config.kci.add_modules
-            && let Some(kernel) = self.kernel.with_veils_patches()
+            && let Some(kernel) = &self.patched
         {
-            let signatures =
-                guest::add_modules(project, &kernel, &self.certificates, &mut entries)?;
+            let signatures = guest::add_modules(project, kernel, &self.certificates, &mut entries)?;
             self.signatures = Some(signatures);
         }
         append(&mut self.initrd.bytes, &entries)

@@ -68,7 +68,7 @@ pub fn run(project: &ProjectOptions, options: &Options) -> Result<()> {
 fn check_not_replaced(records: &Records, vm: &Connection) -> Result<()> {
     let (machine, epoch) = (calls::machine(vm), hex::encode(vm.attested().epoch()));
     for name in records.names(machine) {
-        let boots = Boots::read(&records.of_vm(machine, &name)?)?.unwrap_or_default();
+        let boots = Boots::read(&records.folder_of_vm(machine, &name))?.unwrap_or_default();
         ensure!(
             !boots.replaced.contains(&epoch),
             "the boot {epoch} still answers, though a later one has the name {name}"

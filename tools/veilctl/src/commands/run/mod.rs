@@ -151,7 +151,7 @@ fn of_project(project_options: &ProjectOptions, options: &Options) -> Result<Lau
         project: &project,
         options,
         is_default_guest: host_access == HostAccess::On,
-        has_own_kernel: linux.kernel.with_veils_patches().is_some(),
+        has_own_kernel: linux.patched.is_some(),
     };
     let watcher = match image.as_ref().filter(|_| !options.launch.print_command) {
         Some((services, blocks)) => wish.watcher(services, *blocks)?,

@@ -73,12 +73,40 @@ fn permissions_come_back_as_they_went_in() {
 }
 
 #[test]
+fn symbolic_links_are_copied_and_never_followed() {
+    let owner = Owner::new();
+    owner.sh("mkdir outside; ln -s ../../k docs/sub/key; ln -s ../outside docs/away");
+    owner.files("put box docs").success();
+    let listing = owner.files("list box").success();
+    assert!(listing.contains(" 7 docs/sub/key -> ../../k\n"), "{listing}");
+    let json = owner.files("list box --json").success();
+    assert!(json.contains(r#""target": "../outside""#), "{json}");
+    for (command, words) in [
+        ("get box docs/sub/key", "is a symbolic link to ../../k"),
+        ("put box k docs/away/k", "docs/away is a symbolic link"),
+        ("get box docs/away outside", "it is not a regular file"),
+        ("get box docs/away k", "it exists; --force"),
+    ] {
+        owner.files(command).ends_with(1, words);
+    }
+    owner.files("get box docs out").success();
+    owner.files("get box docs out --force").success();
+    let targets = owner.sh("readlink out/away out/sub/key");
+    assert_eq!(targets, "../outside\n../../k\n");
+
+    // The program puts a directory where an earlier copy has its link.
+    owner.files("remove box docs/away").success();
+    owner.files("put box docs/a docs/away/planted").success();
+    let refused = owner.files("get box docs out --force");
+    refused.ends_with(1, "out/away: it is a symbolic link");
+    assert_eq!(owner.sh("ls outside"), "");
+}
+
+#[test]
 fn put_refuses_by_name_what_it_cannot_store_as_it_is() {
     let owner = Owner::new();
     let before = owner.stored();
     for (make, words) in [
-        ("ln -s ../../k odd", "a symbolic link"),
-        ("ln -s . odd", "a symbolic link"),
         ("mkfifo odd", "a pipe"),
         ("truncate -s 1025G odd", "over 1 TiB"),
     ] {

@@ -1,6 +1,7 @@
 //! AES-256-GCM with random nonces, under a key for each data file and one for each index and its
 //! journal.
 
+use aes_gcm::aead::inout::InOutBuf;
 use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
 use hkdf::Hkdf;
 use sha2::{Digest, Sha256};
@@ -44,6 +45,25 @@ pub struct Seal {
     tag: [u8; 16],
 }
 
+/// A series that counts up from a random start. Two short series are no likelier to meet than as
+/// many random nonces, and random numbers are slow.
+pub struct Nonces(u128);
+
+impl Nonces {
+    pub fn new(storage: &mut dyn Storage) -> Self {
+        let mut start = [0; 16];
+        storage.random(&mut start[..12]);
+        Self(u128::from_le_bytes(start))
+    }
+}
+
+pub type Text<'a> = InOutBuf<'a, 'a, u8>;
+
+/// Text that is read from one place and written to another, of the same size.
+pub fn between<'a>(from: &'a [u8], to: &'a mut [u8]) -> Text<'a> {
+    InOutBuf::new(from, to).expect("they have one size")
+}
+
 pub struct Cipher(Aes256Gcm);
 
 impl Cipher {
@@ -59,18 +79,19 @@ impl Cipher {
         Self(Aes256Gcm::new(key.into()))
     }
 
-    pub fn seal(&self, storage: &mut dyn Storage, context: &[u8], text: &mut [u8]) -> Seal {
+    pub fn seal(&self, nonces: &mut Nonces, context: &[u8], text: Text) -> Seal {
         let mut seal = Seal::new_zeroed();
-        storage.random(&mut seal.nonce);
-        let tag = (self.0).encrypt_inout_detached(&seal.nonce.into(), context, text.into());
+        seal.nonce.copy_from_slice(&nonces.0.to_le_bytes()[..12]);
+        nonces.0 += 1;
+        let tag = (self.0).encrypt_inout_detached(&seal.nonce.into(), context, text);
         seal.tag = tag.expect("far below the cipher's limit").into();
         seal
     }
 
     #[must_use]
-    pub fn open(&self, seal: &Seal, context: &[u8], text: &mut [u8]) -> bool {
+    pub fn open(&self, seal: &Seal, context: &[u8], text: Text) -> bool {
         (self.0)
-            .decrypt_inout_detached(&seal.nonce.into(), context, text.into(), &seal.tag.into())
+            .decrypt_inout_detached(&seal.nonce.into(), context, text, &seal.tag.into())
             .is_ok()
     }
 }

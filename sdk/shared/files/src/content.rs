@@ -9,7 +9,7 @@ use crate::blocks::Pointer;
 
 pub const BLOCK_SIZE: usize = 4096;
 pub const BLOCK: u64 = BLOCK_SIZE as u64;
-pub type Block = [u8; BLOCK_SIZE];
+type Block = [u8; BLOCK_SIZE];
 
 #[derive(Default)]
 pub struct Content {
@@ -21,6 +21,14 @@ pub struct Content {
     pub tables: BTreeMap<u64, Pointer>,
     /// By the number of their block.
     pub patches: BTreeMap<u64, Box<Patch>>,
+    /// Blocks that went straight to the data file, by their number. Patches lie over them.
+    pub fresh: BTreeMap<u64, Fresh>,
+}
+
+pub struct Fresh {
+    pub pointer: Pointer,
+    /// Its bytes no longer count, but its room is not yet free.
+    pub is_cut: bool,
 }
 
 /// New bytes for some of a block, so that a write need not read.
@@ -35,15 +43,17 @@ impl Patch {
         self.written.iter().all(|&bits| bits == u64::MAX)
     }
 
-    pub fn lay_over(&self, block: &mut Block) {
-        let pieces = iter::zip(block.chunks_mut(64), self.bytes.chunks(64));
-        for ((old, new), bits) in pieces.zip(self.written) {
-            match bits {
+    /// `bytes` are those of the block from `start` on.
+    fn lay_over(&self, start: usize, bytes: &mut [u8]) {
+        for (word, first, range) in pieces(start as u64, bytes.len(), 64) {
+            let new = &self.bytes[start + range.start..][..range.len()];
+            let old = &mut bytes[range];
+            match self.written[word as usize] {
                 0 => {}
                 u64::MAX => old.copy_from_slice(new),
-                _ => (0..64)
-                    .filter(|bit| bits >> bit & 1 == 1)
-                    .for_each(|bit| old[bit] = new[bit]),
+                bits => (0..old.len())
+                    .filter(|it| bits >> (first + it) & 1 == 1)
+                    .for_each(|it| old[it] = new[it]),
             }
         }
     }
@@ -59,25 +69,75 @@ impl Patch {
 }
 
 impl Content {
+    /// Of a file that is wholly in the index.
+    pub fn stored(size: u64, tables: BTreeMap<u64, Pointer>) -> Self {
+        Self {
+            size,
+            stored_size: size,
+            tables,
+            ..Self::default()
+        }
+    }
+
+    pub fn is_stored(&self) -> bool {
+        !self.was_cut && self.patches.is_empty() && self.fresh.is_empty()
+    }
+
+    /// Turns what the data file has at `offset` into what the file has there now.
+    pub fn amend(&self, offset: u64, bytes: &mut [u8]) {
+        for (number, start, range) in pieces(offset, bytes.len(), BLOCK) {
+            let valid = self.stored_size.saturating_sub(offset + range.start as u64);
+            let bytes = &mut bytes[range];
+            if valid < bytes.len() as u64 && !self.fresh.contains_key(&number) {
+                bytes[valid as usize..].fill(0);
+            }
+            if let Some(patch) = self.patches.get(&number) {
+                patch.lay_over(start, bytes);
+            }
+        }
+    }
+
+    /// Takes in whole blocks, from the one with the number `first` on.
+    pub fn place(&mut self, first: u64, pointers: &[Pointer]) {
+        self.size = self.size.max((first + pointers.len() as u64) * BLOCK);
+        for (number, &pointer) in (first..).zip(pointers) {
+            self.patches.remove(&number);
+            self.fresh.insert(
+                number,
+                Fresh {
+                    pointer,
+                    is_cut: false,
+                },
+            );
+        }
+    }
+
     /// Gives the number of patches that it added.
-    pub fn write(&mut self, offset: u64, mut data: &[u8]) -> usize {
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> usize {
         let before = self.patches.len();
         self.size = self.size.max(offset + data.len() as u64);
-        for (number, range) in pieces(offset, data.len()) {
+        for (number, start, range) in pieces(offset, data.len(), BLOCK) {
             let patch = self.patches.entry(number).or_insert_with(|| {
                 Box::new(Patch {
                     bytes: [0; _],
                     written: [0; _],
                 })
             });
-            let (piece, rest) = data.split_at(range.len());
-            patch.write(range, piece);
-            data = rest;
+            patch.write(start..start + range.len(), &data[range]);
         }
         self.patches.len() - before
     }
 
     pub fn resize(&mut self, size: u64) {
+        let mut straddles = false;
+        for (&number, fresh) in self.fresh.range_mut(size / BLOCK..) {
+            fresh.is_cut |= number * BLOCK >= size;
+            straddles |= !fresh.is_cut;
+            self.was_cut = true;
+        }
+        if straddles {
+            self.write(size, &[0; BLOCK_SIZE][(size % BLOCK) as usize..]);
+        }
         self.size = size;
         self.was_cut |= size < self.stored_size;
         self.stored_size = self.stored_size.min(size);
@@ -88,13 +148,18 @@ impl Content {
     }
 }
 
-/// Each block that a range of a file touches, with the part of it.
-pub fn pieces(offset: u64, size: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
-    let (mut next, end) = (offset, offset + size as u64);
+/// Splits a range where multiples of `unit` fall. Each piece has the number of its unit, where it
+/// starts in that, and its part of the range.
+pub fn pieces(
+    offset: u64,
+    size: usize,
+    unit: u64,
+) -> impl Iterator<Item = (u64, usize, Range<usize>)> {
+    let mut done = 0;
     iter::from_fn(move || {
-        let (number, start) = (next / BLOCK, next % BLOCK);
-        let size = (BLOCK - start).min(end - next);
-        next += size;
-        (size > 0).then_some((number, start as usize..(start + size) as usize))
+        let next = offset + done as u64;
+        let start = done;
+        done = size.min(done + (unit - next % unit) as usize);
+        (start < done).then_some((next / unit, (next % unit) as usize, start..done))
     })
 }

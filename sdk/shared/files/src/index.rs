@@ -2,17 +2,20 @@
 //! encrypted.
 //!
 //! The first format has no label and no list of versions: all of it is under version 0. The second has
-//! security versions, of 4 bytes each. The third has TCB versions, of 8.
+//! security versions, of 4 bytes each. The third has TCB versions, of 8. The fourth and fifth are
+//! as those two, and may have symbolic links, and a journal with more kinds of records.
 
 use alloc::vec;
 use alloc::vec::Vec;
 
+use linux_raw_sys::general::{S_IFLNK, S_IFMT};
 use sha2::{Digest, Sha256};
 use zerocopy::little_endian::{I64, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::cipher::{Cipher, Seal, key_check};
+use crate::cipher::{Cipher, Nonces, Seal, key_check};
 use crate::history::History;
+use crate::storage::{read_all, write_all};
 use crate::tree::{Node, Tree};
 use crate::{Error, Keys, Part, Storage};
 
@@ -39,14 +42,20 @@ enum Format {
     First = 1,
     BySecurityVersion = 2,
     ByTcb = 3,
+    LinksBySecurityVersion = 4,
+    LinksByTcb = 5,
 }
 
 impl Format {
     fn of(keys: &Keys) -> Self {
         match keys.are_by_tcb() {
-            true => Self::ByTcb,
-            false => Self::BySecurityVersion,
+            true => Self::LinksByTcb,
+            false => Self::LinksBySecurityVersion,
         }
+    }
+
+    fn is_by_tcb(self) -> bool {
+        matches!(self, Self::ByTcb | Self::LinksByTcb)
     }
 
     /// Keeps an index from being read as one of another format.
@@ -55,14 +64,16 @@ impl Format {
             Self::First => &MAGIC,
             Self::BySecurityVersion => b"VEILFILE2",
             Self::ByTcb => b"VEILFILE3",
+            Self::LinksBySecurityVersion => b"VEILFILE4",
+            Self::LinksByTcb => b"VEILFILE5",
         }
     }
 
     fn version_size(self) -> usize {
         match self {
             Self::First => 0,
-            Self::BySecurityVersion => 4,
-            Self::ByTcb => 8,
+            Self::BySecurityVersion | Self::LinksBySecurityVersion => 4,
+            Self::ByTcb | Self::LinksByTcb => 8,
         }
     }
 
@@ -75,12 +86,12 @@ impl Format {
     /// Whose key a label checks. Every security version has that of version 0 at hand, but the key
     /// of an old TCB version takes a request to the secure processor.
     fn checked_version(self, version: u64) -> u64 {
-        if self == Self::ByTcb { version } else { 0 }
+        if self.is_by_tcb() { version } else { 0 }
     }
 }
 
 /// Its tables follow, each after its group's number, and then its names, each after its node and
-/// its length.
+/// its length. A symbolic link has its target in their place.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct StoredNode {
@@ -110,6 +121,8 @@ impl Header {
             1 => Ok(Format::First),
             2 => Ok(Format::BySecurityVersion),
             3 => Ok(Format::ByTcb),
+            4 => Ok(Format::LinksBySecurityVersion),
+            5 => Ok(Format::LinksByTcb),
             other => Err(Error::UnknownFormat(other)),
         }
     }
@@ -138,8 +151,8 @@ impl Header {
             return Err(DAMAGED);
         }
         let mut body = vec![0; size];
-        storage.read(Part::Index, start as u64, &mut body)?;
-        let is_intact = cipher.open(&self.seal, format.context(), &mut body);
+        read_all(storage, Part::Index, start as u64, &mut body)?;
+        let is_intact = cipher.open(&self.seal, format.context(), (&mut *body).into());
         let parsed = is_intact.then(|| parse(&body, format)).flatten();
         parsed
             .filter(|it| it.0.versions.last() == Some(&version))
@@ -154,7 +167,7 @@ impl Header {
         if label != self.label(format, version, check) {
             return Err(DAMAGED);
         }
-        if format != Format::of(keys)
+        if format.is_by_tcb() != keys.are_by_tcb()
             || *check != key_check(keys.get(format.checked_version(version))?, &self.salt)
         {
             return Err(Error::OtherKey);
@@ -189,13 +202,17 @@ pub fn store(
         format: U32::new(format as u32),
         size: size.ok_or(linux_raw_sys::errno::ENOSPC)?.into(),
         salt,
-        seal: cipher.seal(storage, format.context(), &mut body),
+        seal: cipher.seal(
+            &mut Nonces::new(storage),
+            format.context(),
+            (&mut *body).into(),
+        ),
     };
     let check = key_check(keys.get(format.checked_version(history.version()))?, &salt);
     let label = header.label(format, history.version(), &check);
     let bytes = [header.as_bytes(), &label, &body].concat();
     storage.remove(Part::NewIndex)?;
-    storage.write(Part::NewIndex, 0, &bytes)?;
+    write_all(storage, Part::NewIndex, 0, &bytes)?;
     storage.sync(Part::NewIndex)?;
     // New data files must have their names before an index refers to them.
     storage.sync_folder()?;
@@ -219,11 +236,12 @@ fn serialize(format: Format, history: &History, tree: &Tree) -> Vec<u8> {
             mode: node.mode.into(),
             links: node.links.into(),
             modified: node.modified.into(),
-            size: node.content.size.into(),
+            size: U64::new(node.content.size + node.target.len() as u64),
             tables: U64::new(node.content.tables.len() as u64),
             names: U64::new(node.names.len() as u64),
         };
         bytes.extend(stored.as_bytes());
+        bytes.extend(&node.target);
         for (group, pointer) in &node.content.tables {
             bytes.extend(group.to_le_bytes());
             bytes.extend(pointer.as_bytes());
@@ -261,8 +279,12 @@ fn parse(mut bytes: &[u8], format: Format) -> Option<(History, Tree)> {
             modified: stored.modified.get(),
             ..Node::default()
         };
-        node.content.size = stored.size.get();
-        node.content.stored_size = stored.size.get();
+        if node.mode & S_IFMT == S_IFLNK {
+            node.target = bytes.split_off(..stored.size.get() as usize)?.into();
+        } else {
+            node.content.size = stored.size.get();
+            node.content.stored_size = stored.size.get();
+        }
         for _ in 0..stored.tables.get() {
             node.content.tables.insert(number(bytes)?, take(bytes)?);
         }
@@ -273,5 +295,6 @@ fn parse(mut bytes: &[u8], format: Format) -> Option<(History, Tree)> {
         }
         tree.nodes.insert(stored.id.get(), node);
     }
+    tree.find_parents()?;
     Some((history, tree))
 }

@@ -2,7 +2,10 @@
 //!
 //! Each change is first a record in a hash-chained *journal*. The head of that chain is the
 //! directory's [`State`], which a trusted party keeps, so all processes see one history and none
-//! sees it go back. A *checkpoint* moves the journal's contents into one data file for each file,
+//! sees it go back. The record of a large write has only the tags of its blocks, which go straight to
+//! the file's data file.
+//!
+//! A *checkpoint* moves the journal's contents into one data file for each file,
 //! and an *index* of all names and of the tags that authenticate those files. It overwrites nothing
 //! that the previous index needs, so after any crash the directory is as it was after some change,
 //! and no earlier one than the last [`Volume::sync`]. The trusted party is told which states are
@@ -33,8 +36,8 @@ pub use change::Change;
 pub use cipher::key_request;
 pub use keys::{Keys, at_tcb};
 pub use state::{State, StateBytes};
-pub use storage::{Errno, Part, Storage};
-pub use tree::{Entry, MAX_FILE_SIZE, NodeId, Status};
+pub use storage::{Errno, MAX_TRANSFER, Part, Storage};
+pub use tree::{Entry, MAX_FILE_SIZE, NodeId, ROOT, Status};
 pub use volume::{MAX_WRITE, Volume};
 
 pub type Key = [u8; 32];

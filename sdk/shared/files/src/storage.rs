@@ -39,6 +39,9 @@ impl fmt::Display for Part {
     }
 }
 
+/// The most bytes that one call to the storage reads or writes.
+pub const MAX_TRANSFER: usize = 1 << 20;
+
 /// The last four methods are trusted. If the others lie, the result is an error, never wrong data.
 pub trait Storage {
     /// Gives fewer bytes only at the end. A missing part is empty.
@@ -68,4 +71,35 @@ pub trait Storage {
     /// Notes that the state, which is `state`, would outlast a loss of power.
     fn settle_state(&mut self, state: &StateBytes) -> Result<(), Errno>;
     fn random(&mut self, into: &mut [u8]);
+}
+
+/// As [`Storage::read`], for any number of bytes.
+pub fn read_all(
+    storage: &mut dyn Storage,
+    part: Part,
+    offset: u64,
+    into: &mut [u8],
+) -> Result<usize, Errno> {
+    let mut done = 0;
+    for piece in into.chunks_mut(MAX_TRANSFER) {
+        let count = storage.read(part, offset + done as u64, piece)?;
+        done += count.min(piece.len());
+        if count < piece.len() {
+            break;
+        }
+    }
+    Ok(done)
+}
+
+/// As [`Storage::write`], for any number of bytes.
+pub fn write_all(
+    storage: &mut dyn Storage,
+    part: Part,
+    offset: u64,
+    from: &[u8],
+) -> Result<(), Errno> {
+    let mut pieces = (offset..)
+        .step_by(MAX_TRANSFER)
+        .zip(from.chunks(MAX_TRANSFER));
+    pieces.try_for_each(|(offset, piece)| storage.write(part, offset, piece))
 }

@@ -1,24 +1,30 @@
-//! One process's view of a directory. Each method sees all that any process has changed before.
+//! One process's view of a directory. A method that takes the storage sees all that any process has
+//! changed before. The others see the directory as of the last of those.
 
 use alloc::vec::Vec;
 use core::mem;
 
+use linux_raw_sys::errno::{EINVAL, ESTALE};
+
 use crate::change::Record;
-use crate::content::{BLOCK_SIZE, pieces};
-use crate::disk::{Disk, free_orphans};
+use crate::disk::Disk;
 use crate::tree::Tree;
-use crate::{Change, Entry, Error, Keys, NodeId, Status, Storage};
+use crate::{Change, Entry, Error, Keys, NodeId, ROOT, Status, Storage};
 
 /// The most bytes that one change writes.
-pub const MAX_WRITE: usize = 256 << 10;
+pub const MAX_WRITE: usize = 1 << 20;
 
 pub struct Volume {
     tree: Tree,
     disk: Disk,
     was_opened: bool,
+    /// How the last attempt to catch up ended. After a failure the tree may be a stale one.
+    caught_up: Result<(), Error>,
 }
 
 impl Volume {
+    pub const ROOT: NodeId = ROOT;
+
     /// Nothing is read until it is needed, and an empty folder is an empty directory. With
     /// `needs_state`, everything fails while the trusted state is zeros.
     pub fn stored(keys: impl Into<Keys>, needs_state: bool) -> Self {
@@ -26,24 +32,70 @@ impl Volume {
             tree: Tree::new(),
             disk: Disk::new(keys.into(), needs_state),
             was_opened: false,
+            caught_up: Err(ESTALE.into()),
         }
+    }
+
+    /// Catches up with other processes. If they have changed nothing, it only reads the state.
+    pub fn refresh(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        if self.caught_up.is_ok() && self.disk.is_current(&storage.state()?) {
+            return Ok(());
+        }
+        self.locked(storage, |_, _| Ok(()))
+    }
+
+    fn known(&self) -> Result<&Tree, Error> {
+        self.caught_up.map(|()| &self.tree)
+    }
+
+    /// What has this one name, which is neither `.` nor `..`.
+    pub fn child(&self, directory: NodeId, name: &[u8]) -> Result<Status, Error> {
+        if name.is_empty() || name.contains(&b'/') {
+            return Err(EINVAL.into());
+        }
+        Ok(self.known()?.find(directory, name)?)
+    }
+
+    /// A node that was removed has no links, and gives `ESTALE` once nobody has it open.
+    pub fn known_status(&self, node: NodeId) -> Result<Status, Error> {
+        Ok(self.known()?.status(node)?)
+    }
+
+    /// The root is its own parent. A directory that was removed gives `ENOENT`.
+    pub fn parent(&self, directory: NodeId) -> Result<NodeId, Error> {
+        Ok(self.known()?.parent(directory)?)
+    }
+
+    /// One of its paths from the root, whose own is empty. With none it gives `ENOENT`.
+    pub fn path_of(&self, node: NodeId) -> Result<Vec<u8>, Error> {
+        Ok(self.known()?.path_of(node)?)
+    }
+
+    /// Gives `EINVAL` for what is no symbolic link.
+    pub fn link_target(&self, node: NodeId) -> Result<&[u8], Error> {
+        Ok(self.known()?.link_target(node)?)
+    }
+
+    /// In the order of their names.
+    pub fn known_list(&self, directory: NodeId) -> Result<Vec<Entry>, Error> {
+        Ok(self.known()?.list(directory)?)
     }
 
     /// The empty path is the directory itself.
     pub fn find(&mut self, storage: &mut dyn Storage, path: &[u8]) -> Result<Status, Error> {
         self.refresh(storage)?;
-        Ok(self.tree.find(path)?)
+        Ok(self.tree.find(ROOT, path)?)
     }
 
     pub fn status(&mut self, storage: &mut dyn Storage, node: NodeId) -> Result<Status, Error> {
         self.refresh(storage)?;
-        Ok(self.tree.status(node)?)
+        self.known_status(node)
     }
 
     /// In the order of their names.
     pub fn list(&mut self, storage: &mut dyn Storage, node: NodeId) -> Result<Vec<Entry>, Error> {
         self.refresh(storage)?;
-        Ok(self.tree.list(node)?)
+        self.known_list(node)
     }
 
     /// Gives fewer bytes only at the file's end.
@@ -55,6 +107,20 @@ impl Volume {
         into: &mut [u8],
     ) -> Result<usize, Error> {
         self.refresh(storage)?;
+        self.read_known(storage, node, offset, into)
+    }
+
+    /// As [`read`](Self::read), for a caller that has just [refreshed](Self::refresh).
+    pub fn read_known(
+        &mut self,
+        storage: &mut dyn Storage,
+        node: NodeId,
+        offset: u64,
+        into: &mut [u8],
+    ) -> Result<usize, Error> {
+        if self.caught_up.is_err() || !self.disk.is_loaded() {
+            self.refresh(storage)?;
+        }
         match self.read_as_known(storage, node, offset, into) {
             // Another process's checkpoint may have reused the blocks meanwhile.
             Err(Error::Damaged(_)) => self.locked(storage, |volume, storage| {
@@ -74,20 +140,7 @@ impl Volume {
         let rest = self.tree.size(node)?.saturating_sub(offset);
         let count = rest.min(into.len() as u64) as usize;
         let content = &self.tree.nodes[&node].content;
-        let disk = (offset < content.stored_size).then_some(&mut self.disk);
-        let mut stored = disk.map(|disk| disk.data_file(node, storage));
-        let mut done = 0;
-        for (number, range) in pieces(offset, count) {
-            let mut block = [0; BLOCK_SIZE];
-            if let Some(stored) = &mut stored {
-                stored.read(content, number, &mut block)?;
-            }
-            if let Some(patch) = content.patches.get(&number) {
-                patch.lay_over(&mut block);
-            }
-            into[done..][..range.len()].copy_from_slice(&block[range.clone()]);
-            done += range.len();
-        }
+        (self.disk.data_file(node, storage)).read(content, offset, &mut into[..count])?;
         Ok(count)
     }
 
@@ -99,30 +152,59 @@ impl Volume {
         change: Change,
         time: i64,
     ) -> Result<Status, Error> {
-        self.locked(storage, |Self { tree, disk, .. }, storage| {
-            if disk.is_checkpoint_due(tree)
-                && let Err(error) = disk.checkpoint(tree, storage)
-            {
-                // It must stay possible to remove a damaged file, or to make room.
-                if matches!(change, Change::Write(..) | Change::Append(..)) {
-                    return Err(error);
+        self.change_in(storage, [ROOT; 2], change, time)
+    }
+
+    /// As [`change`](Self::change), with the first and the second path starting at `directories`.
+    /// One that is needed and was removed gives `ENOENT`.
+    pub fn change_in(
+        &mut self,
+        storage: &mut dyn Storage,
+        directories: [NodeId; 2],
+        change: Change,
+        time: i64,
+    ) -> Result<Status, Error> {
+        self.locked(
+            storage,
+            |Self {
+                 tree,
+                 disk,
+                 caught_up,
+                 ..
+             },
+             storage| {
+                if disk.is_checkpoint_due(tree)
+                    && let Err(error) = disk.checkpoint(tree, storage)
+                {
+                    // It must stay possible to remove a damaged file, or to make room.
+                    if matches!(change, Change::Write(..) | Change::Append(..)) {
+                        return Err(error);
+                    }
+                    *caught_up = disk.catch_up(tree, storage);
+                    (*caught_up)?;
                 }
-                disk.catch_up(tree, storage)?;
-            }
-            let plan = tree.plan(change)?;
-            disk.commit(tree, &Record::Change(change, time), storage)?;
-            let node = tree.apply(plan, time);
-            if disk.has_used_reserve() {
-                // The change has happened, and the next checkpoint tries this again.
-                let _ = free_orphans(tree, storage);
-            }
-            Ok(tree.status(node)?)
-        })
+                let plan = tree.plan(directories, change)?;
+                if let Some(write) = plan.as_write()
+                    && disk.write_directly(tree, write, time, storage)?
+                {
+                    return Ok(tree.status(write.0)?);
+                }
+                disk.commit(tree, &Record::Change(change, time, directories), storage)?;
+                let node = tree.apply(plan, time);
+                if disk.has_used_reserve() {
+                    // The change has happened, and the next checkpoint tries this again.
+                    let _ = disk.free_orphans(tree, storage);
+                }
+                Ok(tree.status(node)?)
+            },
+        )
     }
 
     /// Makes every change so far outlast a loss of power.
     pub fn sync(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
-        self.locked(storage, |volume, storage| volume.disk.sync(storage))
+        self.locked(storage, |volume, storage| {
+            volume.disk.sync(&volume.tree, storage)
+        })
     }
 
     /// Empties the journal, and frees the room of removed files.
@@ -130,7 +212,7 @@ impl Volume {
         self.locked(storage, |Self { tree, disk, .. }, storage| {
             match disk.has_records() || tree.orphans().next().is_some() {
                 true => disk.checkpoint(tree, storage),
-                false => disk.sync(storage),
+                false => disk.sync(tree, storage),
             }
         })
     }
@@ -151,13 +233,6 @@ impl Volume {
         Ok(self.disk.has_older_data())
     }
 
-    fn refresh(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
-        if self.disk.is_current(&storage.state()?) {
-            return Ok(());
-        }
-        self.locked(storage, |_, _| Ok(()))
-    }
-
     fn locked<T>(
         &mut self,
         storage: &mut dyn Storage,
@@ -165,10 +240,11 @@ impl Volume {
     ) -> Result<T, Error> {
         storage.lock()?;
         let result = self.disk.catch_up(&mut self.tree, storage);
+        self.caught_up = result;
         if result.is_ok() && !mem::replace(&mut self.was_opened, true) {
             // The last writer may have died before it synced. If this fails the owner keeps an
             // earlier state, which is no reason to refuse a read or a removal.
-            let _ = self.disk.sync(storage);
+            let _ = self.disk.sync(&self.tree, storage);
         }
         let result = result.and_then(|()| work(self, storage));
         storage.unlock();

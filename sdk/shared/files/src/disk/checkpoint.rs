@@ -11,8 +11,9 @@ use crate::change::Record;
 use crate::tree::Tree;
 use crate::{Error, Keys, NodeId, Part, Storage, index};
 
-/// Past either, a checkpoint is due. Each process holds the patches in memory.
-const MAX_JOURNAL: u64 = 2 << 20;
+/// Past either, a checkpoint is due. Each process holds the patches in memory. Direct writes fill
+/// the journal after about 500 MiB.
+const MAX_JOURNAL: u64 = 4 << 20;
 const MAX_PATCHES: usize = 512;
 
 impl Disk {
@@ -26,14 +27,17 @@ impl Disk {
     pub fn checkpoint(&mut self, tree: &mut Tree, storage: &mut dyn Storage) -> Result<(), Error> {
         self.commit(tree, &Record::Checkpoint, storage)?;
         let state = self.seen.take();
-        for id in free_orphans(tree, storage)? {
+        if tree.nodes.values().any(|it| !it.content.fresh.is_empty()) {
+            self.sync_records(tree, storage)?;
+        }
+        for id in self.free_orphans(tree, storage)? {
             tree.nodes.remove(&id);
         }
         let mut cut = Vec::new();
         for (&id, node) in &mut tree.nodes {
             let content = &mut node.content;
             let was_cut = content.was_cut;
-            if was_cut || !content.patches.is_empty() {
+            if !content.is_stored() {
                 self.data_file(id, storage).store(content)?;
             }
             cut.extend(was_cut.then(|| (id, stored_length(content))));
@@ -86,19 +90,23 @@ impl Disk {
         self.seen = state;
         Ok(())
     }
-}
 
-/// Removes the parts of the files that have no name and are not open, and returns their nodes.
-pub fn free_orphans(tree: &Tree, storage: &mut dyn Storage) -> Result<Vec<NodeId>, Error> {
-    let orphans = tree.orphans().map(|(id, _)| id);
-    let closed = Vec::from_iter(orphans.filter(|&id| !storage.is_open(id)));
-    if !closed.is_empty() {
-        // No crash may bring their names back.
-        storage.sync(Part::Journal)?;
+    /// Removes the parts of the files that have no name and are not open, and returns their nodes.
+    pub fn free_orphans(
+        &mut self,
+        tree: &Tree,
+        storage: &mut dyn Storage,
+    ) -> Result<Vec<NodeId>, Error> {
+        let orphans = tree.orphans().map(|(id, _)| id);
+        let closed = Vec::from_iter(orphans.filter(|&id| !storage.is_open(id)));
+        if !closed.is_empty() {
+            // No crash may bring their names back.
+            self.sync_records(tree, storage)?;
+        }
+        for &id in &closed {
+            storage.remove(Part::Data(id))?;
+            storage.remove(Part::Handle(id))?;
+        }
+        Ok(closed)
     }
-    for &id in &closed {
-        storage.remove(Part::Data(id))?;
-        storage.remove(Part::Handle(id))?;
-    }
-    Ok(closed)
 }

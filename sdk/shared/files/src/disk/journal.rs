@@ -1,16 +1,21 @@
 //! The journal's file.
 
 use alloc::vec;
+use alloc::vec::Vec;
 
+use linux_raw_sys::errno::{EDQUOT, ENOSPC};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::cipher::{Cipher, Seal};
 use crate::index::Salt;
-use crate::{Errno, Part, Storage};
+use crate::storage::{read_all, write_all};
+use crate::{Errno, MAX_TRANSFER, Part, Storage};
 
 /// Zeros that follow the journal's last record, so that a removal finds room on a full disk.
 pub const RESERVE: u64 = 16 << 10;
+/// The most zeros that are written beyond those, so that few records need a second write.
+const MAX_AHEAD: u64 = 256 << 10;
 
 /// Comes before each record, which is sealed with the state that it follows.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -36,13 +41,45 @@ impl Journal {
     /// never whole after an error.
     pub fn write(&mut self, record: &[u8], storage: &mut dyn Storage) -> Result<(), Errno> {
         let end = self.size + record.len() as u64;
-        let length = (end + RESERVE).next_multiple_of(RESERVE).max(self.length);
-        let start = end.max(self.length);
-        if start < length {
-            storage.write(Part::Journal, start, &vec![0; (length - start) as usize])?;
+        let (start, mut length) = (end.max(self.length), self.length);
+        if length < end + RESERVE {
+            let mut extend = |ahead: u64| {
+                length = (end + RESERVE + ahead).next_multiple_of(RESERVE);
+                storage.write(Part::Journal, start, &vec![0; (length - start) as usize])
+            };
+            match extend((self.size / 2).min(MAX_AHEAD)) {
+                Err(ENOSPC | EDQUOT) => extend(0)?,
+                result => result?,
+            }
         }
-        storage.write(Part::Journal, self.size, record)?;
+        write_all(storage, Part::Journal, self.size, record)?;
         self.length = length;
         Ok(())
+    }
+}
+
+/// Reads the journal in pieces that grow, as most processes are only a few records behind.
+#[derive(Default)]
+pub struct Reader {
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Reader {
+    /// Gives nothing if the journal ends too soon. Each call must ask for later bytes than the last.
+    pub fn get(
+        &mut self,
+        offset: u64,
+        size: usize,
+        storage: &mut dyn Storage,
+    ) -> Result<Option<&mut [u8]>, Errno> {
+        if offset + size as u64 > self.start + self.bytes.len() as u64 {
+            let piece = (4 * self.bytes.len()).clamp(RESERVE as usize, MAX_TRANSFER);
+            self.bytes.resize(piece.max(size), 0);
+            let count = read_all(storage, Part::Journal, offset, &mut self.bytes)?;
+            self.bytes.truncate(count);
+            self.start = offset;
+        }
+        Ok(self.bytes[(offset - self.start) as usize..].get_mut(..size))
     }
 }

@@ -2,26 +2,26 @@
 //! the journal, or writes, needs the storage's lock.
 
 mod checkpoint;
+mod direct;
 mod journal;
+mod replay;
 
+use alloc::collections::BTreeSet;
 use alloc::vec;
 
 use linux_raw_sys::errno::{EDQUOT, ENOSPC, EROFS};
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
-use zerocopy::{FromZeros, IntoBytes};
 
-use crate::blocks::{DataFile, MAX_VERSIONS, TableCache};
+use crate::blocks::{Cache, DataFile, MAX_VERSIONS};
 use crate::change::Record;
-use crate::cipher::Cipher;
+use crate::cipher::{Cipher, Nonces};
 use crate::history::History;
 use crate::index::{self, Header, Salt};
 use crate::state::Line;
 use crate::tree::Tree;
-use crate::{Change, Error, Keys, MAX_WRITE, NodeId, Part, State, StateBytes, Storage};
-pub use checkpoint::free_orphans;
+use crate::{Change, Error, Keys, NodeId, Part, State, StateBytes, Storage};
 use journal::{Journal, RESERVE, RecordHeader};
-
-const MAX_RECORD: usize = MAX_WRITE + 4096;
 
 pub struct Disk {
     keys: Keys,
@@ -31,7 +31,9 @@ pub struct Disk {
     history: History,
     /// Absent while there is no index.
     journal: Option<Journal>,
-    tables: TableCache,
+    cache: Cache,
+    /// The files that have had direct writes since this process last synced.
+    unsynced: BTreeSet<NodeId>,
     /// Whoever has an old key and knows the line's name could forge a descendant of any state in it.
     is_line_exposed: bool,
 }
@@ -44,14 +46,20 @@ impl Disk {
             history: History::new(&State::origin(), keys.version()),
             keys,
             journal: None,
-            tables: TableCache::default(),
+            cache: Cache::default(),
+            unsynced: BTreeSet::new(),
             is_line_exposed: false,
         }
     }
 
     pub fn data_file<'a>(&'a mut self, node: NodeId, storage: &'a mut dyn Storage) -> DataFile<'a> {
         let versions = &self.history.versions;
-        DataFile::new(&mut self.keys, versions, node, &mut self.tables, storage)
+        DataFile::new(&mut self.keys, versions, node, &mut self.cache, storage)
+    }
+
+    /// Whether the tree matches what is stored, as it may not after a failure.
+    pub fn is_loaded(&self) -> bool {
+        self.seen.is_some()
     }
 
     /// Until a directory's first record, the state does not tell whether it has got an index.
@@ -73,7 +81,7 @@ impl Disk {
             None => State::origin(),
         };
         self.load_index(tree, &trusted, storage)?;
-        self.replay(tree, storage)?;
+        self.replay(tree, &trusted, storage)?;
         if !self.history.includes(&trusted) {
             return Err(Error::RolledBack);
         }
@@ -111,7 +119,8 @@ impl Disk {
     }
 
     fn begin_journal(&mut self, salt: Salt) -> Result<(), Error> {
-        self.tables = TableCache::default();
+        self.cache.clear();
+        self.unsynced.clear();
         self.journal = Some(Journal {
             salt,
             cipher: Cipher::of_index(self.keys.get(self.history.version())?, &salt),
@@ -122,30 +131,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Stops at the first record that does not open: a crash may have torn it.
-    fn replay(&mut self, tree: &mut Tree, storage: &mut dyn Storage) -> Result<(), Error> {
-        while let Some(journal) = &self.journal {
-            let mut frame = RecordHeader::new_zeroed();
-            let start = journal.size + size_of::<RecordHeader>() as u64;
-            let count = storage.read(Part::Journal, journal.size, frame.as_mut_bytes())?;
-            if count < size_of::<RecordHeader>() || frame.size.get() as usize > MAX_RECORD {
-                break;
-            }
-            let mut body = vec![0; frame.size.get() as usize];
-            let context = self.history.head.to_bytes();
-            if storage.read(Part::Journal, start, &mut body)? < body.len()
-                || !journal.cipher.open(&frame.seal, &context, &mut body)
-            {
-                break;
-            }
-            let damaged = Error::Damaged(Part::Journal);
-            let record = Record::parse(&body).ok_or(damaged)?;
-            if let Record::Change(change, time) = record {
-                tree.apply(tree.plan(change).map_err(|_| damaged)?, time);
-            }
-            self.advance(&record, &frame)?;
-        }
-        Ok(())
+    fn journal(&mut self) -> &mut Journal {
+        self.journal.as_mut().expect("there is an index")
     }
 
     fn advance(&mut self, record: &Record, frame: &RecordHeader) -> Result<(), Error> {
@@ -161,6 +148,7 @@ impl Disk {
                 self.history.versions.push(version);
                 self.is_line_exposed = true;
             }
+            Record::Direct(write, _) => _ = self.unsynced.insert(write.node),
             Record::Change(..) | Record::Checkpoint => {}
         }
         self.history.head = self.history.head.next(frame.seal.as_bytes(), new_line);
@@ -175,17 +163,42 @@ impl Disk {
         record: &Record,
         storage: &mut dyn Storage,
     ) -> Result<(), Error> {
+        let makes_room = match *record {
+            Record::Change(Change::RemoveFile(_) | Change::RemoveDirectory(_), ..) => true,
+            Record::Change(Change::Resize(node, size), ..) => size < tree.size(node)?,
+            _ => false,
+        };
+        self.prepare(tree, makes_room, storage)?;
+        let state = self.seen.take().expect("it was just set");
+        self.seen = Some(self.append(tree, record, makes_room, &state, storage)?);
+        Ok(())
+    }
+
+    /// Does what must come before this process writes a record or a block.
+    fn prepare(
+        &mut self,
+        tree: &Tree,
+        makes_room: bool,
+        storage: &mut dyn Storage,
+    ) -> Result<(), Error> {
         // After a failure it is not known what the storage holds.
         let mut state = self.seen.take().expect("the caller has caught up");
         if self.journal.is_none() {
             let salt = index::store(&mut self.keys, &self.history, tree, storage)?;
             self.begin_journal(salt)?;
         }
-        let makes_room = match *record {
-            Record::Change(Change::RemoveFile(_) | Change::RemoveDirectory(_), _) => true,
-            Record::Change(Change::Resize(node, size), _) => size < tree.size(node)?,
-            _ => false,
-        };
+        let journal = self.journal.as_mut().expect("there is an index");
+        if !journal.has_durable_name {
+            if self.history.head.sequence() == 0 {
+                // A journal must never outlast a loss of power that takes the first index.
+                storage.sync_folder()?;
+            }
+            // The index's writer may have died just after the rename, and until that is durable
+            // the records and blocks that are about to be overwritten may still be needed.
+            storage.write(Part::Journal, 0, &[])?;
+            storage.sync_folder()?;
+            journal.has_durable_name = true;
+        }
         if !State::from_bytes(&state).is_some_and(|it| it.keeps_line_of(&self.history.head)) {
             state = self.append(tree, &new_line(storage), makes_room, &state, storage)?;
         }
@@ -200,7 +213,7 @@ impl Disk {
         if self.is_line_exposed {
             state = self.append(tree, &new_line(storage), makes_room, &state, storage)?;
         }
-        self.seen = Some(self.append(tree, record, makes_room, &state, storage)?);
+        self.seen = Some(state);
         Ok(())
     }
 
@@ -212,34 +225,25 @@ impl Disk {
         old: &StateBytes,
         storage: &mut dyn Storage,
     ) -> Result<StateBytes, Error> {
-        let journal = self.journal.as_mut().expect("there is an index");
-        if !journal.has_durable_name {
-            if self.history.head.sequence() == 0 {
-                // A journal must never outlast a loss of power that takes the first index.
-                storage.sync_folder()?;
-            }
-            // The index's writer may have died just after the rename, and until that is durable
-            // the records that are about to be overwritten may still be needed.
-            storage.write(Part::Journal, 0, &[])?;
-            storage.sync_folder()?;
-            journal.has_durable_name = true;
-        }
         let mut bytes = vec![0; size_of::<RecordHeader>()];
         record.append_to(&mut bytes);
         let (start, body) = bytes.split_at_mut(size_of::<RecordHeader>());
         let context = self.history.head.to_bytes();
         let frame = RecordHeader {
             size: U32::new(body.len() as u32),
-            seal: journal.cipher.seal(storage, &context, body),
+            seal: self
+                .journal()
+                .cipher
+                .seal(&mut Nonces::new(storage), &context, body.into()),
         };
         start.copy_from_slice(frame.as_bytes());
-        let mut written = journal.write(&bytes, storage);
+        let mut written = self.journal().write(&bytes, storage);
         if let Err(ENOSPC | EDQUOT) = written {
-            free_orphans(tree, storage)?;
-            written = journal.write(&bytes, storage);
+            self.free_orphans(tree, storage)?;
+            written = self.journal().write(&bytes, storage);
         }
         if let (Err(ENOSPC | EDQUOT), true) = (written, may_use_reserve) {
-            written = storage.write(Part::Journal, journal.size, &bytes);
+            written = storage.write(Part::Journal, self.journal().size, &bytes);
         }
         written?;
         self.advance(record, &frame)?;
@@ -249,10 +253,10 @@ impl Disk {
     }
 
     /// Makes the trusted state durable, and tells its keeper so.
-    pub fn sync(&self, storage: &mut dyn Storage) -> Result<(), Error> {
-        let state = self.seen.as_ref().expect("the caller has caught up");
+    pub fn sync(&mut self, tree: &Tree, storage: &mut dyn Storage) -> Result<(), Error> {
+        let state = &self.seen.expect("the caller has caught up");
         let synced = match &self.journal {
-            Some(journal) if journal.size > 0 => storage.sync(Part::Journal),
+            Some(journal) if journal.size > 0 => self.sync_records(tree, storage),
             Some(_) => storage.sync_folder(),
             None => Ok(()),
         };

@@ -46,7 +46,8 @@ fn script(seed: u64, length: usize) -> (Vec<Step>, Vec<Contents>) {
                         Step::Resize(name.clone(), place)
                     }
                     _ => {
-                        let mut data = vec![0; random.usize(1..9000)];
+                        // Half are large enough to go straight to the data file.
+                        let mut data = vec![0; random.usize(1..9000) + random.usize(..2) * 33_000];
                         random.fill(&mut data);
                         bytes.extend(vec![0; (place + data.len()).saturating_sub(bytes.len())]);
                         bytes[place..][..data.len()].copy_from_slice(&data);
@@ -186,4 +187,26 @@ fn after_a_loss_of_power_the_last_settled_state_opens_all_that_was_synced() {
         assert!(reopen(&mut reopened, index) == seen, "step {index}");
     }
     assert!(unsettled_refusals > 0, "no loss of power took anything");
+}
+
+/// An owner who has kept no later state has the whole journal checked against the data files.
+#[test]
+fn after_a_loss_of_power_an_early_state_opens_all_that_was_synced() {
+    for seed in 10..22 {
+        let (steps, history) = script(seed, 30);
+        for calls in (seed as usize % 3..).step_by(3) {
+            let mut mock = begun(calls as u64);
+            let first = mock.state;
+            mock.steps_left = calls;
+            let Some((index, synced)) = take_until_killed(&steps, &mut mock) else {
+                break;
+            };
+            mock.lose_power();
+            let found = reopen(&mut mock.rebooted(1, first), index);
+            assert!(
+                history[synced..=index + 1].contains(&found),
+                "seed {seed}, call {calls}"
+            );
+        }
+    }
 }

@@ -1,9 +1,11 @@
 mod crashes;
 mod full_disk;
 mod mock;
+mod names;
 mod rekeying;
 mod samples;
 mod states;
+mod streaming;
 mod tampering;
 mod updates;
 mod versions;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use linux_raw_sys::errno::{ENOSPC, EROFS};
+use linux_raw_sys::errno::{ENOENT, ENOSPC, EROFS};
 use veil_files::{
-    Change, Errno, Error, Key, Keys, NodeId, Part, State, StateBytes, Storage, Volume,
+    Change, Errno, Error, Key, Keys, MAX_TRANSFER, NodeId, Part, State, StateBytes, Storage, Volume,
 };
 
 pub const KEY: Key = [7; 32];
@@ -23,6 +23,16 @@ struct File {
     durable: Vec<u8>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Calls {
+    pub reads: usize,
+    pub writes: usize,
+    /// In bytes.
+    pub written: usize,
+    pub syncs: usize,
+    pub locks: usize,
+}
+
 #[derive(Clone)]
 pub struct Mock {
     files: Vec<File>,
@@ -37,6 +47,7 @@ pub struct Mock {
     pub steps_left: usize,
     /// How many bytes the disk has for all parts together.
     pub capacity: usize,
+    pub calls: Calls,
     random: Rng,
 }
 
@@ -52,6 +63,7 @@ impl Mock {
             open: BTreeSet::new(),
             steps_left: usize::MAX,
             capacity: usize::MAX,
+            calls: Calls::default(),
             random: Rng::with_seed(seed),
         }
     }
@@ -125,6 +137,8 @@ impl Mock {
 
 impl Storage for Mock {
     fn read(&mut self, part: Part, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
+        assert!(into.len() <= MAX_TRANSFER);
+        self.calls.reads += 1;
         let bytes = self.names.get(&part).map(|&it| &self.files[it].cached);
         let rest = bytes.and_then(|it| it.get(offset as usize..));
         Ok(std::io::Read::read(&mut rest.unwrap_or_default(), into).unwrap())
@@ -132,6 +146,9 @@ impl Storage for Mock {
 
     fn write(&mut self, part: Part, offset: u64, from: &[u8]) -> Result<(), Errno> {
         self.step()?;
+        assert!(from.len() <= MAX_TRANSFER);
+        self.calls.writes += 1;
+        self.calls.written += from.len();
         let room = self.capacity.saturating_sub(self.used());
         let (bytes, start) = (self.bytes(part), offset as usize);
         let growth = (start + from.len()).saturating_sub(bytes.len());
@@ -169,18 +186,21 @@ impl Storage for Mock {
 
     fn sync(&mut self, part: Part) -> Result<(), Errno> {
         self.step()?;
-        let File { cached, durable } = &mut self.files[self.names[&part]];
+        self.calls.syncs += 1;
+        let File { cached, durable } = &mut self.files[*self.names.get(&part).ok_or(ENOENT)?];
         durable.clone_from(cached);
         Ok(())
     }
 
     fn sync_folder(&mut self) -> Result<(), Errno> {
         self.step()?;
+        self.calls.syncs += 1;
         self.durable_names.clone_from(&self.names);
         Ok(())
     }
 
     fn lock(&mut self) -> Result<(), Errno> {
+        self.calls.locks += 1;
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! What earlier builds stored.
 
-use veil_files::{Error, Part, Volume};
+use veil_files::{Error, Part, ROOT, Volume};
 
 use crate::mock::{Contents, Mock, at_version, contents, put_as, reopen};
 use crate::updates::{NEW, OLD, under};
@@ -67,4 +67,25 @@ fn the_third_format_still_opens() {
     let expected = tree(["old", "new", "recent"].map(|it| (it, Some(it))));
     assert_eq!(contents(&mut under(NEW), &mut mock), Ok(expected));
     assert_eq!(under(OLD).find(&mut mock, b""), Err(Error::NewerTcb));
+}
+
+#[test]
+fn the_fourth_and_fifth_formats_still_open() {
+    for (name, volume) in [
+        ("directory-4", (|| at_version(2)) as fn() -> _),
+        ("directory-5", || under(NEW)),
+    ] {
+        let stored = sample(name, &[3]);
+        for mut mock in [stored.rebooted(1, [0; 64]), stored] {
+            let mut volume = volume();
+            let (file, mut bytes) = (volume.find(&mut mock, b"d/large").unwrap(), [0; 40_000]);
+            assert_eq!(volume.read(&mut mock, file.node, 0, &mut bytes), Ok(33_000));
+            assert!(bytes[..100] == [0; 100] && bytes[100..33_000] == [7; 32_900]);
+            let folder = volume.child(ROOT, b"d").unwrap().node;
+            for (base, target) in [(ROOT, "from the journal"), (folder, "from a checkpoint")] {
+                let link = volume.child(base, b"link").unwrap().node;
+                assert_eq!(volume.link_target(link), Ok(target.as_bytes()));
+            }
+        }
+    }
 }

@@ -50,6 +50,12 @@ impl Directory {
         status.map_err(|error| explain(name, error))
     }
 
+    pub fn link_target(&self, name: &Path, link: &Status) -> Result<&Path> {
+        let target = self.volume.link_target(link.node);
+        let target = target.map_err(|error| explain(name, error))?;
+        Ok(Path::new(OsStr::from_bytes(target)))
+    }
+
     /// `top` and all beneath it, each by its path from there, a directory before its contents.
     pub fn walk(&mut self, top: Status) -> Result<Vec<(PathBuf, Status)>> {
         let (mut found, mut pending) = (Vec::new(), vec![(PathBuf::new(), top)]);
@@ -81,17 +87,30 @@ pub fn join(base: &Path, rest: &Path) -> PathBuf {
 pub fn list(project: &ProjectOptions, options: &FolderOptions, json: bool) -> Result<()> {
     let mut directory = options.open(project)?;
     let top = directory.find(Path::new("."))?;
-    let mut entries = directory.walk(top)?.into_iter().skip(1);
+    let mut entries = Vec::new();
+    for (path, status) in directory.walk(top)?.into_iter().skip(1) {
+        let target = status
+            .is_link()
+            .then(|| directory.link_target(&path, &status));
+        entries.push((path, status, target.transpose()?));
+    }
     if json {
-        let entries = entries.map(|(path, it)| {
-            json!({"path": path.to_string_lossy(), "directory": it.is_directory(), "size": it.size})
+        let entries = entries.iter().map(|(path, it, target)| {
+            let mut entry = json!({"path": path.to_string_lossy(), "directory": it.is_directory(), "size": it.size});
+            if let Some(target) = target {
+                entry["target"] = target.to_string_lossy().into();
+            }
+            entry
         });
         return print(format_args!("{:#}", Value::from_iter(entries)));
     }
-    entries.try_for_each(|(path, status)| {
-        let path = shown(&path);
-        let slash = if status.is_directory() { "/" } else { "" };
-        print(format_args!("{:>12} {path}{slash}", status.size))
+    entries.iter().try_for_each(|(path, status, target)| {
+        let ending = match target {
+            Some(target) => format!(" -> {}", shown(target)),
+            None if status.is_directory() => "/".into(),
+            None => String::new(),
+        };
+        print(format_args!("{:>12} {}{ending}", status.size, shown(path)))
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -28,18 +28,29 @@ pub fn run(
             "{} is a directory: give a DESTINATION",
             shown(name)
         );
+        if top.is_link() {
+            let target = shown(directory.link_target(name, &top)?);
+            bail!(
+                "{} is a symbolic link to {target}: name that, or give a DESTINATION",
+                shown(name)
+            );
+        }
         return directory.read(name, &top, &mut io::stdout());
     };
     // A link that the user named is followed. The names beneath it are the program's choice.
-    let target = to.canonicalize().ok().filter(|_| to.is_symlink());
+    let target = to
+        .canonicalize()
+        .ok()
+        .filter(|_| to.is_symlink() && !top.is_link());
     let to = target.as_deref().unwrap_or(to);
     let entries = directory.walk(top)?;
     for (path, status) in &entries {
         let place = join(to, path);
         check_place(&place, status, force).with_context(|| unwritable(&place))?;
     }
+    let (links, others): (Vec<_>, Vec<_>) = entries.iter().partition(|it| it.1.is_link());
     let mut made = Vec::new();
-    for (path, status) in &entries {
+    for (path, status) in others {
         let (place, mode) = (join(to, path), status.mode & PERMISSIONS);
         if !status.is_directory() {
             directory.copy_out(&join(name, path), status, &place, force)?;
@@ -51,6 +62,14 @@ pub fn run(
             created.with_context(|| unwritable(&place))?;
             made.push((place, mode));
         }
+    }
+    // These come last, so that nothing goes through one even where two names are the same to the disk.
+    for (path, status) in links {
+        let (place, target) = (
+            join(to, path),
+            directory.link_target(&join(name, path), status)?,
+        );
+        make_link(target, &place, force).with_context(|| unwritable(&place))?;
     }
     // A read-only directory can become so only once it is filled.
     for (place, mode) in made.iter().rev().filter(|(_, mode)| mode & 0o700 != 0o700) {
@@ -65,12 +84,22 @@ fn unwritable(place: &Path) -> String {
     format!("cannot write {}", shown(place))
 }
 
+fn make_link(target: &Path, place: &Path, force: bool) -> Result<()> {
+    if !force {
+        return Ok(symlink(target, place)?);
+    }
+    let folder = place.parent().context("it is not a file's name")?;
+    let link = tempfile::Builder::new().make_in(folder, |it| symlink(target, it))?;
+    Ok(link.persist(place).map_err(|it| it.error)?)
+}
+
 fn check_place(place: &Path, status: &Status, force: bool) -> Result<()> {
     let there = match place.symlink_metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         there => there?,
     };
     match (there.is_symlink(), status.is_directory()) {
+        (true, _) if status.is_link() => ensure!(force, "it exists; --force replaces it"),
         (true, _) => bail!("it is a symbolic link"),
         (_, true) => ensure!(there.is_dir(), "it exists, and is not a directory"),
         (_, false) => {

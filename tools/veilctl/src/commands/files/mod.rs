@@ -54,7 +54,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Remove a file, or an empty directory
+    /// Remove a file, a symbolic link or an empty directory
     Remove {
         #[command(flatten)]
         folder: ChangeOptions,

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use linux_raw_sys::errno::ENOENT;
 use linux_raw_sys::general::{O_NOFOLLOW, O_NONBLOCK, S_IFDIR, S_IFREG};
-use veil_files::{Change, Error, MAX_FILE_SIZE, MAX_WRITE};
+use veil_files::{Change, Error, MAX_FILE_SIZE, MAX_WRITE, NodeId};
 
 use super::directory::{Directory, PERMISSIONS, inside, join, shown};
 use super::folder::explain;
@@ -43,7 +44,12 @@ pub fn run(
                 directory.make_directories(&name, permissions)?;
                 continue;
             }
-            // Only what the user named may be a link or a pipe, whatever has changed meanwhile.
+            if metadata.is_symlink() {
+                let target = fs::read_link(&place).with_context(|| unreadable(&place))?;
+                directory.link(&target, &name)?;
+                continue;
+            }
+            // Only what the user named is followed or may be a pipe, whatever has changed meanwhile.
             let flags = if place == source {
                 0
             } else {
@@ -95,8 +101,8 @@ fn survey(source: &Path, name: &Path, folder: &Path) -> Result<Vec<(PathBuf, Met
             _ if kind.is_file() && metadata.len() > MAX_FILE_SIZE => {
                 Some("over 1 TiB, the limit for a protected file")
             }
-            _ if kind.is_file() || kind.is_dir() || kind.is_fifo() && is_top => None,
-            _ if kind.is_symlink() => Some("a symbolic link, and `cp -RL` makes a tree with none"),
+            _ if kind.is_file() || kind.is_dir() || kind.is_symlink() => None,
+            _ if kind.is_fifo() && is_top => None,
             _ => Some("a pipe, a socket or a device"),
         };
         if let Some(refusal) = refusal {
@@ -117,6 +123,7 @@ impl Directory {
     fn make_directories(&mut self, name: &Path, permissions: u32) -> Result<()> {
         let path = inside(name);
         match self.volume.find(&mut self.folder, &path) {
+            Ok(found) if found.is_link() => bail!("{} is a symbolic link", shown(name)),
             Ok(found) => ensure!(found.is_directory(), "{} is a file", shown(name)),
             Err(Error::Errno(ENOENT)) => {
                 self.make_parent(name)?;
@@ -131,20 +138,39 @@ impl Directory {
         self.make_directories(name.parent().unwrap_or(name), 0o755)
     }
 
+    fn link(&mut self, target: &Path, name: &Path) -> Result<()> {
+        let create = Change::Symlink(UNFINISHED.as_bytes(), target.as_os_str().as_bytes());
+        self.replace(name, create, |_, _| Ok(()))
+    }
+
     fn write(&mut self, mut source: impl Read, name: &Path, permissions: u32) -> Result<()> {
+        let create = Change::Create(UNFINISHED.as_bytes(), S_IFREG | permissions);
+        let mut piece = Vec::new();
+        self.replace(name, create, |directory, node| {
+            loop {
+                piece.clear();
+                let read = (&mut source).take(MAX_WRITE as u64).read_to_end(&mut piece);
+                if read.with_context(|| unreadable(name))? == 0 {
+                    return Ok(());
+                }
+                directory.change(name, Change::Append(node, &piece))?;
+            }
+        })
+    }
+
+    /// Gives `name` to what `create` makes at [`UNFINISHED`], once that is filled.
+    fn replace(
+        &mut self,
+        name: &Path,
+        create: Change,
+        fill: impl FnOnce(&mut Self, NodeId) -> Result<()>,
+    ) -> Result<()> {
         let unfinished = UNFINISHED.as_bytes();
         self.make_parent(name)?;
         let _ = self.change(name, Change::RemoveFile(unfinished));
-        let file = self.change(name, Change::Create(unfinished, S_IFREG | permissions))?;
-        let mut fill = || loop {
-            let mut piece = Vec::new();
-            let read = (&mut source).take(MAX_WRITE as u64).read_to_end(&mut piece);
-            if read.with_context(|| unreadable(name))? == 0 {
-                return self.change(name, Change::Rename(unfinished, &inside(name)));
-            }
-            self.change(name, Change::Append(file.node, &piece))?;
-        };
-        let written = fill();
+        let file = self.change(name, create)?;
+        let written = fill(self, file.node)
+            .and_then(|()| self.change(name, Change::Rename(unfinished, &inside(name))));
         if written.is_err() {
             let _ = self.change(name, Change::RemoveFile(unfinished));
         }

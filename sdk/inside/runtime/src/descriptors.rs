@@ -88,34 +88,9 @@ impl Known {
 /// The table, for as long as this call takes.
 pub struct Table<'a>(pub &'a Call);
 
-impl Table<'_> {
-    /// Of the descriptors that the call makes.
-    fn closes_on_exec(&self) -> bool {
-        const MSG_CMSG_CLOEXEC: u32 = 0x4000_0000;
-        let [first, second, third, fourth, ..] = self.0.args.map(|it| it as u32);
-        // SOCK_CLOEXEC, EFD_CLOEXEC and their kin all have the value of O_CLOEXEC.
-        let flags = match self.0.number as u32 {
-            __NR_epoll_create1 | __NR_inotify_init1 => first,
-            __NR_open | __NR_pipe2 | __NR_socket | __NR_socketpair => second,
-            __NR_eventfd2 | __NR_timerfd_create => second,
-            __NR_openat | __NR_dup3 => third,
-            __NR_ioctl if second == TIOCGPTPEER => third,
-            __NR_accept4 | __NR_signalfd4 => fourth,
-            __NR_openat2 => user::get(self.0.args[2]).unwrap_or(0),
-            __NR_memfd_create => return second & MFD_CLOEXEC != 0,
-            __NR_fcntl => return second == F_DUPFD_CLOEXEC,
-            __NR_recvmsg => return third & MSG_CMSG_CLOEXEC != 0,
-            __NR_recvmmsg => return fourth & MSG_CMSG_CLOEXEC != 0,
-            __NR_pidfd_open | __NR_mq_open => return true,
-            _ => 0,
-        };
-        flags & O_CLOEXEC != 0
-    }
-}
-
 impl Descriptors for Table<'_> {
     fn made(&self, descriptor: u32, origin: Origin) -> bool {
-        let closes_on_exec = self.closes_on_exec();
+        let closes_on_exec = ::veil_calls::closes_on_exec(self.0, &user::Program);
         let mut known = KNOWN.lock();
         let (source, entry) = match origin {
             Origin::Replacing(from) if from == descriptor => return true,

@@ -11,11 +11,13 @@ mod audit;
 mod bytes;
 mod engine;
 mod interface;
+mod properties;
 pub mod table;
 mod trace;
 
 pub use address::SocketAddress;
 pub use audit::AuditValue;
-pub use engine::{forward, restarts};
+pub use engine::forward;
 pub use interface::*;
+pub use properties::{closes_on_exec, escapes_manifest, restarts};
 pub use trace::{INSIDE, Trace};

@@ -51,6 +51,12 @@ pub fn check(call: &Call) -> Result<()> {
         __NR_mmap if fourth & MAP_ANONYMOUS == 0 => return check_source(number, fifth),
         __NR_sendfile => check_source(number, second)?,
         __NR_close => return Ok(()),
+        _ if ::veil_calls::escapes_manifest(call) => {
+            let name = table::lookup(call.number).map_or("", |row| row.name);
+            linux::complain(name.as_bytes(), "it could get around the manifest");
+            linux::log_denial(call.number, b"");
+            return Err(EPERM);
+        }
         __NR_signalfd | __NR_signalfd4 if first == u32::MAX => return Ok(()),
         _ => {}
     }

@@ -31,11 +31,6 @@ pub fn forward(
     }
 }
 
-/// Whether a handler with `SA_RESTART` has `call` made again after `EINTR`.
-pub fn restarts(call: &Call) -> bool {
-    table::lookup(call.number).is_some_and(|row| row.form(&call.args).is_ok_and(|it| it.restarts))
-}
-
 fn dispatch(frame: &mut Staging, call: &Call) -> Outcome {
     let row = table::lookup(call.number).ok_or(Stop::Error(ENOSYS))?;
     let form = match row.form(&call.args) {

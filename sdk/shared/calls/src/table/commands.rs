@@ -7,9 +7,10 @@ use linux_raw_sys::prctl::*;
 
 use super::bytes;
 use super::form::Arg::*;
+use super::form::CloseOnExec::*;
 use super::form::Returns::*;
 use super::form::Waits::*;
-use super::form::{Form, form};
+use super::form::{Form, flag_in, form};
 use super::shapes::*;
 
 /// Each case is named as the constant that selects it.
@@ -22,7 +23,7 @@ macro_rules! cases {
 
 cases! { FCNTL:
     F_DUPFD(Fd, Int, Int) -> CopyFdFrom;
-    F_DUPFD_CLOEXEC(Fd, Int, Int) -> CopyFdFrom;
+    F_DUPFD_CLOEXEC(Fd, Int, Int) -> CopyFdFrom, cloexec(On);
     F_GETFD(Fd, Int) -> UpTo(1);
     F_SETFD(Fd, Int, Flags) -> Zero;
     F_GETFL(Fd, Int) -> Natural;
@@ -74,7 +75,7 @@ cases! { IOCTL:
     TIOCNOTTY(Fd, Flags) -> Zero, thread();
     TIOCGPTN(Fd, Flags, Out(&INT)) -> Zero;
     TIOCSPTLCK(Fd, Flags, In(&INT)) -> Zero;
-    TIOCGPTPEER(Fd, Flags, Flags) -> NewFd;
+    TIOCGPTPEER(Fd, Flags, Flags) -> NewFd, cloexec(flag_in(2));
     SIOCATMARK(Fd, Flags, Out(&INT)) -> Zero;
     SIOCGIFNAME(Fd, Flags, InOut(&IFREQ_BY_INDEX)) -> Zero;
     SIOCGIFINDEX(Fd, Flags, InOut(&IFREQ_BY_NAME)) -> Zero;

@@ -174,6 +174,17 @@ pub enum Waits {
     Yes,
 }
 
+/// When the file descriptors that a call makes are close-on-exec.
+#[derive(Clone, Copy, Debug)]
+pub enum CloseOnExec {
+    Off,
+    On,
+    /// That argument has one of these bits.
+    IfFlag(Index, u32),
+    /// That argument points to flags with one of these bits.
+    IfFlagAt(Index, u32),
+}
+
 /// A call, or one case of a call whose arguments depend on a command.
 #[derive(Clone, Copy, Debug)]
 pub struct Form {
@@ -183,6 +194,9 @@ pub struct Form {
     pub waits: Waits,
     pub thread_bound: bool,
     pub restarts: bool,
+    pub close_on_exec: CloseOnExec,
+    /// See [`escapes_manifest`](crate::escapes_manifest).
+    pub escapes: bool,
 }
 
 impl Form {
@@ -194,6 +208,8 @@ impl Form {
             waits: Waits::No,
             thread_bound: false,
             restarts: true,
+            close_on_exec: CloseOnExec::Off,
+            escapes: false,
         }
     }
 
@@ -210,6 +226,16 @@ impl Form {
 
     pub(super) const fn thread(mut self) -> Self {
         self.thread_bound = true;
+        self
+    }
+
+    pub(super) const fn cloexec(mut self, when: CloseOnExec) -> Self {
+        self.close_on_exec = when;
+        self
+    }
+
+    pub(super) const fn escapes(mut self) -> Self {
+        self.escapes = true;
         self
     }
 
@@ -294,6 +320,11 @@ impl Row {
         self.all_forms()
             .all(|form| matches!(form.args.first(), Some(Arg::Fd)))
     }
+}
+
+/// `SOCK_CLOEXEC`, `EFD_CLOEXEC` and most of their kin have the value of `O_CLOEXEC`.
+pub(super) const fn flag_in(index: Index) -> CloseOnExec {
+    CloseOnExec::IfFlag(index, linux_raw_sys::general::O_CLOEXEC)
 }
 
 /// `Form::new`, as `name(args) -> returns, property(..), ...`.

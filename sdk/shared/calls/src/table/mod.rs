@@ -7,10 +7,13 @@ pub(crate) mod shapes;
 
 use linux_raw_sys::errno::{EINVAL, ENOPROTOOPT, ENOTTY};
 use linux_raw_sys::general::{
-    LOCK_NB, LOCK_UN, O_DIRECTORY, O_EXCL, O_NONBLOCK, O_PATH, TIMER_ABSTIME, WNOHANG,
+    LOCK_NB, LOCK_UN, MFD_CLOEXEC, O_CLOEXEC, O_DIRECTORY, O_EXCL, O_NONBLOCK, O_PATH,
+    TIMER_ABSTIME, WNOHANG,
 };
+use linux_raw_sys::net::MSG_CMSG_CLOEXEC;
 
 use self::Arg::*;
+use self::CloseOnExec::*;
 use self::Content::*;
 use self::Direction::*;
 use self::Layout::*;
@@ -21,10 +24,16 @@ use self::form::form;
 pub use self::form::*;
 pub use self::shapes::Shape;
 use self::shapes::*;
+use crate::Call;
 
 pub fn lookup(number: u64) -> Option<&'static Row> {
     let position = POSITIONS.get(usize::try_from(number).ok()?)?;
     ROWS.get(usize::from(*position))
+}
+
+/// The form that describes `call`, if the table serves it.
+pub fn form_of(call: &Call) -> Option<&'static Form> {
+    lookup(call.number)?.form(&call.args).ok()
 }
 
 pub fn named(name: &str) -> Option<&'static Row> {
@@ -135,18 +144,18 @@ table! {
     326 copy_file_range(Fd, InOut(&LONG), Fd, InOut(&LONG), Long, Flags) -> CountOf(4), waits(Yes);
 
     // Descriptors
-    2 open(Path, Flags, Flags) -> NewFd, waits(UnlessFlag(1, PROMPT));
-    257 openat(Fd, Path, Flags, Flags) -> NewFd, waits(UnlessFlag(2, PROMPT));
-    437 openat2(Fd, Path, Array(bytes(3)), Long) -> NewFd, waits(Yes);
+    2 open(Path, Flags, Flags) -> NewFd, waits(UnlessFlag(1, PROMPT)), cloexec(flag_in(1));
+    257 openat(Fd, Path, Flags, Flags) -> NewFd, waits(UnlessFlag(2, PROMPT)), cloexec(flag_in(2));
+    437 openat2(Fd, Path, Array(bytes(3)), Long) -> NewFd, waits(Yes), cloexec(IfFlagAt(2, O_CLOEXEC));
     85 creat(Path, Flags) -> NewFd, waits(Yes);
-    319 memfd_create(Text, Flags) -> NewFd;
+    319 memfd_create(Text, Flags) -> NewFd, cloexec(IfFlag(1, MFD_CLOEXEC));
     3 close(Fd) -> Closed;
     436 close_range(Uint, Uint, Flags) -> ClosedRange;
     32 dup(Fd) -> CopyFd;
     33 dup2(Fd, Fd) -> ChosenFd;
-    292 dup3(Fd, Fd, Flags) -> ChosenFd;
+    292 dup3(Fd, Fd, Flags) -> ChosenFd, cloexec(flag_in(2));
     22 pipe(Out(&FD_PAIR)) -> Zero;
-    293 pipe2(Out(&FD_PAIR), Flags) -> Zero;
+    293 pipe2(Out(&FD_PAIR), Flags) -> Zero, cloexec(flag_in(1));
     73 flock(Fd, Flags) -> Zero, waits(UnlessFlag(1, LOCK_NB | LOCK_UN));
 
     // Contents of files
@@ -203,7 +212,7 @@ table! {
     79 getcwd(Filled(bytes(1), Terminated), Long) -> Count;
     80 chdir(Path) -> Zero;
     81 fchdir(Fd) -> Zero;
-    161 chroot(Path) -> Zero;
+    161 chroot(Path) -> Zero, escapes();
     83 mkdir(Path, Flags) -> Zero;
     258 mkdirat(Fd, Path, Flags) -> Zero;
     84 rmdir(Path) -> Zero;
@@ -221,27 +230,27 @@ table! {
     89 readlink(Path, Filled(bytes(2), Bytes), Int) -> Count;
     267 readlinkat(Fd, Path, Filled(bytes(3), Bytes), Int) -> Count;
     253 inotify_init() -> NewFd;
-    294 inotify_init1(Flags) -> NewFd;
+    294 inotify_init1(Flags) -> NewFd, cloexec(flag_in(0));
     254 inotify_add_watch(Fd, Path, Flags) -> Natural;
     255 inotify_rm_watch(Fd, Int) -> Zero;
 
     // Sockets
-    41 socket(Int, Flags, Int) -> NewFd;
-    53 socketpair(Int, Flags, Int, Out(&FD_PAIR)) -> Zero;
+    41 socket(Int, Flags, Int) -> NewFd, cloexec(flag_in(1));
+    53 socketpair(Int, Flags, Int, Out(&FD_PAIR)) -> Zero, cloexec(flag_in(1));
     49 bind(Fd, Address(2), Int) -> Zero;
     50 listen(Fd, Int) -> Zero;
     42 connect(Fd, Address(2), Int) -> Zero, waits(OnFd);
     43 accept(Fd, AddressOut(2), Length) -> NewFd, waits(OnFd);
-    288 accept4(Fd, AddressOut(2), Length, Flags) -> NewFd, waits(OnFd);
+    288 accept4(Fd, AddressOut(2), Length, Flags) -> NewFd, waits(OnFd), cloexec(flag_in(3));
     48 shutdown(Fd, Int) -> Zero;
     51 getsockname(Fd, AddressOut(2), Length) -> Zero;
     52 getpeername(Fd, AddressOut(2), Length) -> Zero;
     44 sendto(Fd, socket(ToLinux, Flat, 3), Long, Flags, Address(5), Int) -> Count, waits(OnFd);
     45 recvfrom(Fd, socket(FromLinux, Flat, 3), Long, Flags, AddressOut(5), Length) -> Count, waits(OnFd);
     46 sendmsg(Fd, socket(ToLinux, Message, 2), Flags) -> Count, waits(OnFd);
-    47 recvmsg(Fd, socket(FromLinux, Message, 2), Flags) -> Count, waits(OnFd);
+    47 recvmsg(Fd, socket(FromLinux, Message, 2), Flags) -> Count, waits(OnFd), cloexec(IfFlag(2, MSG_CMSG_CLOEXEC));
     307 sendmmsg(Fd, socket(ToLinux, Messages, 3), Uint, Flags) -> Count, waits(OnFd);
-    299 recvmmsg(Fd, socket(FromLinux, Messages, 3), Uint, Flags, Countdown(&TIMESPEC)) -> Count, waits(OnFd);
+    299 recvmmsg(Fd, socket(FromLinux, Messages, 3), Uint, Flags, Countdown(&TIMESPEC)) -> Count, waits(OnFd), cloexec(IfFlag(3, MSG_CMSG_CLOEXEC));
 
     // Waiting for descriptors
     7 poll(PollList(1), Uint, Int) -> Count, sleeps(UnlessZero(2));
@@ -249,13 +258,13 @@ table! {
     23 select(Int, Sets, OtherSet, OtherSet, Countdown(&TIMEVAL)) -> Count, sleeps(Yes);
     270 pselect6(Int, Sets, OtherSet, OtherSet, Countdown(&TIMESPEC), MaskPair) -> Count, sleeps(Yes);
     213 epoll_create(Int) -> NewFd;
-    291 epoll_create1(Flags) -> NewFd;
+    291 epoll_create1(Flags) -> NewFd, cloexec(flag_in(0));
     233 epoll_ctl(Fd, Int, Fd, Interest) -> Zero;
     232 epoll_wait(Fd, Filled(units(2, 12), EpollEvents), Int, Int) -> Count, sleeps(UnlessZero(3));
     281 epoll_pwait(Fd, Filled(units(2, 12), EpollEvents), Int, Int, Mask, Long) -> Count, sleeps(UnlessZero(3));
     441 epoll_pwait2(Fd, Filled(units(2, 12), EpollEvents), Int, In(&TIMESPEC), Mask, Long) -> Count, sleeps(Yes);
     284 eventfd(Uint) -> NewFd;
-    290 eventfd2(Uint, Flags) -> NewFd;
+    290 eventfd2(Uint, Flags) -> NewFd, cloexec(flag_in(1));
 
     // Time
     228 clock_gettime(Int, Out(&TIMESPEC)) -> Zero, thread();
@@ -273,7 +282,7 @@ table! {
     224 timer_gettime(Int, Out(&ITIMERSPEC)) -> Zero;
     225 timer_getoverrun(Int) -> Natural;
     226 timer_delete(Int) -> Zero;
-    283 timerfd_create(Int, Flags) -> NewFd;
+    283 timerfd_create(Int, Flags) -> NewFd, cloexec(flag_in(1));
     286 timerfd_settime(Fd, Flags, In(&ITIMERSPEC), Out(&ITIMERSPEC)) -> Zero;
     287 timerfd_gettime(Fd, Out(&ITIMERSPEC)) -> Zero;
 
@@ -289,14 +298,14 @@ table! {
     130 rt_sigsuspend(In(&SIGSET), Long) -> Never, sleeps(Yes), thread();
     34 pause() -> Never, sleeps(Yes), thread();
     282 signalfd(Fd, In(&SIGSET), Long) -> SameOrNewFd;
-    289 signalfd4(Fd, In(&SIGSET), Long, Flags) -> SameOrNewFd;
+    289 signalfd4(Fd, In(&SIGSET), Long, Flags) -> SameOrNewFd, cloexec(flag_in(3));
 
     // Processes
     59 execve(Path, TextList, TextList) -> Never, thread();
     322 execveat(Fd, Path, TextList, TextList, Flags) -> Never, thread();
     61 wait4(Int, OutIfFound(&INT), Flags, OutIfFound(&RUSAGE)) -> Child, waits(UnlessFlag(2, WNOHANG)), thread();
     247 waitid(Int, Int, Out(&CHILD_SIGINFO), Flags, Out(&RUSAGE)) -> Zero, waits(UnlessFlag(3, WNOHANG)), thread();
-    434 pidfd_open(Int, Flags) -> NewFd;
+    434 pidfd_open(Int, Flags) -> NewFd, cloexec(On);
     424 pidfd_send_signal(Fd, Int, In(&QUEUED_SIGINFO), Flags) -> Zero, thread();
     39 getpid() -> Id;
     110 getppid() -> Id;
@@ -347,7 +356,7 @@ table! {
     309 getcpu(Out(&INT), Out(&INT)) -> Zero, thread();
 
     // Message queues, semaphores and shared memory
-    240 mq_open(Text, Flags, Flags, In(&MQ_LIMITS)) -> NewFd;
+    240 mq_open(Text, Flags, Flags, In(&MQ_LIMITS)) -> NewFd, cloexec(On);
     241 mq_unlink(Text) -> Zero;
     242 mq_timedsend(Fd, Array(bytes(2)), Long, Uint, In(&TIMESPEC)) -> Zero, waits(Yes), thread();
     243 mq_timedreceive(Fd, Filled(bytes(2), Bytes), Long, Out(&INT), In(&TIMESPEC)) -> Count, waits(Yes);

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use linux_raw_sys::errno::{EACCES, EAGAIN, EBADF, EPERM};
 use linux_raw_sys::general::*;
-use veil_calls::table::{self, Arg};
+use veil_calls::table::{self, Arg, Form};
 use veil_calls::{Call, Memory, Trace};
 use veil_policy::{Policy, permits_open};
 use veil_process::Filter;
@@ -39,7 +39,10 @@ impl Filter for Guard {
     fn call(&self, call: &Call, data: Range<u64>, make: &dyn Fn(&Call) -> i64) -> i64 {
         // SAFETY: a slot's data stays mapped, and the process keeps nothing there.
         let shared = unsafe { Region::new(data) };
-        let result = if self.permits_registers(call) {
+        let optional = table::form_of(call).filter(|form| form.optional);
+        let result = if let Some(form) = optional.filter(|_| !self.policy.grants(call)) {
+            self.withhold(call, form, &shared)
+        } else if self.permits_registers(call) {
             self.copies
                 .forward(call, &shared, &|call, copy| self.make(call, copy, make))
         } else {
@@ -105,6 +108,16 @@ impl Guard {
         failure(EPERM)
     }
 
+    /// Programs try such calls and do without, so it fails as on an older Linux. There is no report
+    /// of an `ioctl` that nothing could grant, such as the one with which `cp` tries to clone.
+    fn withhold(&self, call: &Call, form: &Form, memory: &Region) -> i64 {
+        let is_probe = form.escapes && call.number == __NR_ioctl.into();
+        if !is_probe && self.family.is_first_use(form) {
+            self.deny(shown(call, None, memory));
+        }
+        failure(veil_calls::error_if_absent(call))
+    }
+
     fn permits_registers(&self, call: &Call) -> bool {
         // Landlock keeps signals within the program, but not these.
         let is_own = |task: u64| task as u32 == 0 || sys::probe(task as u32) != failure(EPERM);
@@ -114,8 +127,9 @@ impl Guard {
                 | __NR_sched_setparam
                 | __NR_sched_setscheduler
                 | __NR_sched_setaffinity
+                | __NR_sched_setattr
                 | __NR_pidfd_open => is_own(call.args[0]),
-                __NR_setpriority => is_own(call.args[1]),
+                __NR_setpriority | __NR_ioprio_set => is_own(call.args[1]),
                 // Its pages would count against no limit.
                 __NR_memfd_create => !self.limits_memory,
                 _ => true,
@@ -148,10 +162,15 @@ impl Guard {
     }
 
     fn make_unaddressed(&self, call: &Call, copy: &Region, make: &dyn Fn(&Call) -> i64) -> i64 {
-        let Some(Ok(form)) = table::lookup(call.number).map(|row| row.form(&call.args)) else {
-            return DENIED;
-        };
         let end = self.first_own_descriptor;
+        let Some(form) = table::form_of(call) else {
+            // The engine asks which error a descriptor has for a command that does not exist.
+            return match call.number as u32 {
+                __NR_fcntl | __NR_setsockopt | __NR_getsockopt if call.args[0] < end => make(call),
+                __NR_fcntl | __NR_setsockopt | __NR_getsockopt => failure(EBADF),
+                _ => DENIED,
+            };
+        };
         let mut args = form.args.iter().zip(call.args);
         if args.any(|(kind, value)| matches!(kind, Arg::Fd) && value as i64 >= end as i64) {
             return failure(EBADF);

@@ -67,7 +67,7 @@ pub fn apply(launch: &mut Launch, manifest: &Manifest, program: &Path) -> io::Re
         limits_memory: manifest.max_memory.is_some(),
         policy,
     };
-    privileges::filter_calls()?;
+    privileges::filter_calls(&guard.policy)?;
     launch.filter(Box::leak(Box::new(guard)));
     Ok(())
 }

@@ -12,6 +12,7 @@ use linux_raw_sys::ptrace::{
     SECCOMP_RET_ERRNO, SECCOMP_SET_MODE_FILTER, sock_filter, sock_fprog,
 };
 use veil_calls::table::ROWS;
+use veil_policy::Policy;
 
 use crate::sys::{self, address, checked};
 
@@ -47,7 +48,7 @@ pub fn drop_capabilities() -> io::Result<()> {
 }
 
 /// What the process needs for itself, besides the calls of the table.
-const OWN_CALLS: [u32; 17] = [
+const OWN_CALLS: [u32; 19] = [
     __NR_mmap,
     __NR_mprotect,
     __NR_munmap,
@@ -63,12 +64,14 @@ const OWN_CALLS: [u32; 17] = [
     __NR_rt_sigaction,
     __NR_rt_sigreturn,
     __NR_restart_syscall,
+    __NR_capget,
+    __NR_capset,
     __NR_exit,
     __NR_exit_group,
 ];
 
 /// The filter looks at numbers alone, so Linux caches its verdicts and never runs it again.
-pub fn filter_calls() -> io::Result<()> {
+pub fn filter_calls(policy: &Policy) -> io::Result<()> {
     const NUMBER: u32 = 0;
     const ARCHITECTURE: u32 = 4;
     let instruction = |code: u32, k, jt, jf| sock_filter {
@@ -89,11 +92,8 @@ pub fn filter_calls() -> io::Result<()> {
         deny,
         load(NUMBER),
     ];
-    let forwarded = ROWS.iter().map(|row| u32::from(row.number));
-    for number in forwarded
-        .filter(|it| !veil_policy::is_always_denied(*it))
-        .chain(OWN_CALLS)
-    {
+    let forwarded = ROWS.iter().filter(|row| policy.admits(row));
+    for number in forwarded.map(|row| row.number.into()).chain(OWN_CALLS) {
         program.extend([skip(number, 0, 1), give(SECCOMP_RET_ALLOW)]);
     }
     program.push(deny);

@@ -5,11 +5,13 @@
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::SeqCst;
 
-use linux_raw_sys::errno::EMFILE;
+use linux_raw_sys::errno::{EINVAL, EMFILE};
 use linux_raw_sys::general::*;
 use veil_calls::Call;
+use veil_calls::table::{self, Arg, Row};
 
 use crate::sys::{self, failure};
+use crate::threads;
 
 const NONE: u32 = u32::MAX;
 const NEVER_OPEN: u64 = i32::MAX as u64;
@@ -68,19 +70,36 @@ fn find(descriptor: u64) -> Option<&'static Hidden> {
     [&DEVICE, &PARENT].into_iter().find(is_it)
 }
 
+/// Puts a number that is never open in the place of each hidden descriptor that `call` would use.
+fn disguised(call: &Call) -> Call {
+    let mut disguised = *call;
+    // The second descriptor of these is the number that the program wants.
+    let used = match [__NR_dup2, __NR_dup3].contains(&(call.number as u32)) {
+        true => 1,
+        false => call.args.len(),
+    };
+    for index in (0..used).filter(|&index| find(call.args[index]).is_some()) {
+        let is_descriptor = match table::form_of(call) {
+            Some(form) => matches!(form.args.get(index), Some(Arg::Fd)),
+            None => {
+                index == 0 && table::lookup(call.number).is_some_and(Row::starts_with_descriptor)
+            }
+        };
+        if is_descriptor {
+            disguised.args[index] = NEVER_OPEN;
+        }
+    }
+    disguised
+}
+
 /// Has `make` carry out `call` as if the hidden descriptors were not open.
 #[allow(non_upper_case_globals, reason = "Linux's names")]
 pub fn around(call: &Call, make: impl Fn(&Call) -> i64) -> i64 {
+    let call = &disguised(call);
     let [first, second, third, ..] = call.args;
     match call.number as u32 {
-        __NR_close | __NR_dup | __NR_dup2 | __NR_dup3 | __NR_fcntl | __NR_ioctl | __NR_fstat
-        | __NR_newfstatat | __NR_statx | __NR_read | __NR_write | __NR_lseek | __NR_fsync
-            if find(first).is_some() =>
-        {
-            let mut call = *call;
-            call.args[0] = NEVER_OPEN;
-            make(&call)
-        }
+        // The enclave's threads have one table of descriptors, so those of Linux's must too.
+        __NR_unshare if first as u32 & CLONE_FILES != 0 && threads::count() > 1 => failure(EINVAL),
         __NR_dup2 | __NR_dup3 if find(second).is_some_and(|hidden| !hidden.relocate(0)) => {
             failure(EMFILE)
         }

@@ -10,6 +10,7 @@
 mod arena;
 mod calls;
 mod client;
+mod credentials;
 mod ending;
 mod filter;
 mod first_stack;

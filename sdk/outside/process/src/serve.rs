@@ -18,7 +18,7 @@ use crate::arena::{self, FileRange};
 use crate::filter::FILTER;
 use crate::sys::{self, failure};
 use crate::threads::{self, Own};
-use crate::{calls, client, hidden, signals, symbols, worker};
+use crate::{calls, client, credentials, hidden, signals, symbols, worker};
 
 pub fn serve(own: &mut Own) -> i64 {
     let slot = own.slot;
@@ -156,7 +156,10 @@ pub fn serve(own: &mut Own) -> i64 {
             let path = arena::data(slot).start;
             let arguments = [hidden::DEVICE.get(), IOCTL_ENC_EXEC.into(), path];
             // SAFETY: Linux only reads, and no further than a path can be long.
-            unsafe { sys::call(__NR_ioctl, &arguments) }
+            match unsafe { sys::call(__NR_ioctl, &arguments) } {
+                0.. => credentials::renew_for_exec(),
+                error => error,
+            }
         }
     }
 }

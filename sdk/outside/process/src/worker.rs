@@ -19,7 +19,7 @@ use veil_window::{
 };
 
 use crate::sys::{self, address, failure};
-use crate::{arena, calls, signals, threads};
+use crate::{arena, calls, credentials, signals, threads};
 
 /// Under two milliseconds. Calls further apart than this are no burst.
 const IDLE_TICKS: u64 = 1 << 22;
@@ -34,6 +34,8 @@ static ALLOWED: AtomicBool = AtomicBool::new(true);
 static BURST: AtomicU32 = AtomicU32::new(SHORTEST_BURST);
 static STARTING: AtomicBool = AtomicBool::new(false);
 static ID: AtomicU32 = AtomicU32::new(0);
+/// It outlasts `ID`, which Linux clears a moment before the thread is gone.
+static LAST_ID: AtomicU32 = AtomicU32::new(0);
 static STACK: AtomicU64 = AtomicU64::new(0);
 /// Whether the worker no longer has the credentials of the program's threads.
 static STALE: AtomicBool = AtomicBool::new(false);
@@ -47,6 +49,7 @@ pub fn forbid() {
 /// Forgets the worker. The child of a fork calls it, since it has no such thread.
 pub fn forget() {
     ID.store(0, SeqCst);
+    LAST_ID.store(0, SeqCst);
     STARTING.store(false, SeqCst);
     arena::common().worker.store(WORKER_ABSENT, SeqCst);
 }
@@ -54,30 +57,43 @@ pub fn forget() {
 /// Linux keeps credentials and the like for each thread, and the worker has those of its starter.
 #[allow(non_upper_case_globals, reason = "Linux's names")]
 pub fn before(call: &Call) {
-    match call.number as u32 {
-        __NR_prctl if matches!(call.args[0] as u32, PR_SET_NAME | PR_GET_NAME | PR_SET_VMA) => {}
-        __NR_setuid
-        | __NR_setgid
-        | __NR_setreuid
-        | __NR_setregid
-        | __NR_setresuid
-        | __NR_setresgid
-        | __NR_setfsuid
-        | __NR_setfsgid
-        | __NR_setgroups
-        | __NR_capset
-        | __NR_prctl
-        | __NR_seccomp
-        | __NR_unshare
-        | __NR_setns
-        | __NR_landlock_restrict_self => {
-            if threads::count() > 1 {
-                forbid();
-            }
-            STALE.store(true, SeqCst);
+    let number = call.number as u32;
+    let changes_thread = match number {
+        _ if credentials::note(call) => true,
+        __NR_prctl => !matches!(call.args[0] as u32, PR_SET_NAME | PR_GET_NAME | PR_SET_VMA),
+        __NR_landlock_restrict_self | __NR_lsm_set_self_attr => true,
+        __NR_personality | __NR_ioprio_set | __NR_keyctl | __NR_add_key => true,
+        _ => false,
+    };
+    if changes_thread {
+        if threads::count() > 1 {
+            forbid();
         }
-        _ => {}
+        retire();
     }
+    if matches!(number, __NR_unshare | __NR_setns) {
+        await_end();
+    }
+}
+
+/// Keeps the present worker from making any further call.
+pub fn retire() {
+    STALE.store(true, SeqCst);
+}
+
+/// Linux lets only a process of one thread enter some namespaces.
+fn await_end() {
+    let last = LAST_ID.swap(0, SeqCst);
+    if last == 0 || threads::count() > 1 || last == sys::thread_id() {
+        return;
+    }
+    while sys::signal_thread(last, 0) == 0 {
+        sys::pause();
+    }
+    // Linux takes the thread off its last list under a lock, for which this call waits.
+    let mut pending = 0_u64;
+    // SAFETY: Linux writes only to `pending`.
+    unsafe { sys::call(__NR_rt_sigpending, &[address(&raw mut pending), 8]) };
 }
 
 /// One thread's run of calls that the worker could have made.
@@ -117,7 +133,8 @@ fn start() {
     STALE.store(false, SeqCst);
     let mask = signals::block_all();
     // SAFETY: the last worker has ended, and only one thread at a time gets here.
-    unsafe { sys::spawn(0, STACK.load(Relaxed), &ID, main) };
+    let id = unsafe { sys::spawn(0, STACK.load(Relaxed), &ID, main) };
+    LAST_ID.store(id.max(0) as u32, SeqCst);
     signals::set_mask(None, mask);
 }
 

@@ -1,6 +1,8 @@
 //! What the table says of a call, besides how to forward it.
 
-use crate::table::{CloseOnExec, form_of};
+use linux_raw_sys::errno::ENOSYS;
+
+use crate::table::{CloseOnExec, Forms, form_of, lookup};
 use crate::{Call, Memory};
 
 /// Whether a handler with `SA_RESTART` has `call` made again after `EINTR`.
@@ -26,4 +28,18 @@ pub fn closes_on_exec(call: &Call, memory: &dyn Memory) -> bool {
 /// way that no rule on paths governs. A pinned program or a vault must not make it.
 pub fn escapes_manifest(call: &Call) -> bool {
     form_of(call).is_some_and(|form| form.escapes)
+}
+
+/// Whether `call` is one that programs can do without, and that a confined one may make only if
+/// its policy names it. A vault answers it with [`error_if_absent`].
+pub fn is_optional(call: &Call) -> bool {
+    form_of(call).is_some_and(|form| form.optional)
+}
+
+/// The `errno` of a Linux that lacks this call or command, after which programs try another way.
+pub fn error_if_absent(call: &Call) -> u32 {
+    match lookup(call.number).filter(|row| !row.is_optional()) {
+        Some(row) if let Forms::ByCommand { refusal, .. } = row.forms => refusal,
+        _ => ENOSYS,
+    }
 }

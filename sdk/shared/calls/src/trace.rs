@@ -20,11 +20,7 @@ impl Display for Trace<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let row = table::lookup(self.call.number);
         let form = row.and_then(|row| row.form(&self.call.args).ok());
-        match (
-            row.map(|row| row.name).or(name_inside(self.call.number)),
-            row,
-            form,
-        ) {
+        match (crate::name_of(self.call.number), row, form) {
             (Some(name), Some(row), Some(form)) if matches!(row.forms, Forms::ByCommand { .. }) => {
                 write!(f, "{name}[{}](", form.name)?;
             }
@@ -54,10 +50,10 @@ impl Trace<'_> {
         let value = kind.significant(self.call.args[index]);
         let mut buffer = [0; SHOWN_TEXT];
         let (shown, whole) = match kind {
-            Arg::Unused | Arg::Int | Arg::Uint | Arg::Long | Arg::Fd => {
+            Arg::Unused | Arg::Reserved | Arg::Int | Arg::Uint | Arg::Long | Arg::Fd => {
                 return write!(f, "{}", value as i64);
             }
-            Arg::Path | Arg::Text => {
+            Arg::Path | Arg::Text | Arg::ShortText(_) => {
                 let got = self.memory.read(value, &mut buffer);
                 let end = buffer[..got].iter().position(|&byte| byte == 0);
                 (end.or((got != 0).then_some(got)), end.is_some())
@@ -92,46 +88,6 @@ impl Trace<'_> {
             None => write!(f, "{value:#x}"),
         }
     }
-}
-
-/// The calls that the runtime answers itself, or by other means than forwarding.
-pub const INSIDE: &[(u16, &str)] = &[
-    (9, "mmap"),
-    (10, "mprotect"),
-    (11, "munmap"),
-    (12, "brk"),
-    (13, "rt_sigaction"),
-    (15, "rt_sigreturn"),
-    (25, "mremap"),
-    (26, "msync"),
-    (27, "mincore"),
-    (28, "madvise"),
-    (30, "shmat"),
-    (56, "clone"),
-    (57, "fork"),
-    (58, "vfork"),
-    (60, "exit"),
-    (67, "shmdt"),
-    (131, "sigaltstack"),
-    (149, "mlock"),
-    (150, "munlock"),
-    (151, "mlockall"),
-    (152, "munlockall"),
-    (158, "arch_prctl"),
-    (202, "futex"),
-    (218, "set_tid_address"),
-    (231, "exit_group"),
-    (273, "set_robust_list"),
-    (274, "get_robust_list"),
-    (318, "getrandom"),
-    (325, "mlock2"),
-    (334, "rseq"),
-    (435, "clone3"),
-];
-
-fn name_inside(number: u64) -> Option<&'static str> {
-    let entry = INSIDE.iter().find(|entry| u64::from(entry.0) == number);
-    entry.map(|entry| entry.1)
 }
 
 fn error_name(errno: u32) -> Option<&'static str> {

@@ -90,14 +90,14 @@ impl CallRule {
     }
 }
 
-/// These would leave the enclave, or change the whole system.
+/// These would leave the enclave, get around the policy, or change the whole system.
 pub fn is_always_denied(number: u32) -> bool {
     matches!(
         number,
-        __NR_execve | __NR_execveat | __NR_chroot | __NR_clock_settime
+        __NR_execve | __NR_execveat | __NR_clock_settime | __NR_settimeofday
         // The runtime sends these one message at a time, and rules on those would miss them.
         | __NR_sendmmsg | __NR_recvmmsg
-    )
+    ) || table::lookup(number.into()).is_some_and(|row| row.all_forms().all(|form| form.escapes))
 }
 
 fn is_always_allowed(row: &Row) -> bool {
@@ -116,6 +116,7 @@ fn is_ipc(row: &Row) -> bool {
 
 /// Whether the arguments keep within what the rules on paths and addresses can govern.
 fn is_governable(call: &Call) -> bool {
+    const IOPRIO_WHO_PROCESS: u32 = 1;
     let [first, second, third, fourth, ..] = call.args.map(|arg| arg as u32);
     match call.number as u32 {
         __NR_socket | __NR_socketpair => match (first, second & 0xf) {
@@ -134,6 +135,9 @@ fn is_governable(call: &Call) -> bool {
                 )
         ),
         __NR_setpriority => first == PRIO_PROCESS,
+        __NR_ioprio_set => first == IOPRIO_WHO_PROCESS,
+        // With this text Linux starts a helper, as root and outside the policy.
+        __NR_request_key => call.args[2] == 0,
         __NR_chmod | __NR_fchmod | __NR_creat | __NR_mknod => is_harmless_mode(second),
         __NR_fchmodat | __NR_fchmodat2 | __NR_mknodat => is_harmless_mode(third),
         __NR_open => permits_open(second, third),
@@ -149,13 +153,18 @@ impl Policy<'_> {
             return false;
         };
         // The engine refuses a command that has no form.
-        let kinds = row.form(&call.args).map_or(&[][..], |form| form.args);
+        let form = row.form(&call.args).ok();
+        let kinds = form.map_or(&[][..], |form| form.args);
+        let optional = form.filter(|form| form.optional);
         let any = |rules: &[CallRule]| rules.iter().any(|rule| rule.matches(row, kinds, call));
         is_always_allowed(row)
             || !is_always_denied(row.number.into())
                 && (self.ipc || !is_ipc(row))
                 && is_governable(call)
-                && (self.allowed.is_empty() || any(&self.allowed))
+                && (optional.is_none() || self.grants(call))
+                && (self.allowed.is_empty()
+                    || any(&self.allowed)
+                    || optional.is_some_and(|form| self.has_grant(row, form)))
                 && !any(&self.denied)
     }
 }

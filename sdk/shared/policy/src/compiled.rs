@@ -23,6 +23,7 @@ const PROCESSES: u8 = 10;
 const TRACE: u8 = 11;
 const EXECUTE_ONLY: u8 = 12;
 const BREAKPOINT: u8 = 13;
+const GRANTED: u8 = 14;
 
 impl<'a> Policy<'a> {
     /// Returns the measured form, which does not depend on the order of a list or on repeats in it.
@@ -34,6 +35,7 @@ impl<'a> Policy<'a> {
             (READABLE, &self.readable),
             (WRITABLE, &self.writable),
             (SOCKET, &self.sockets),
+            (GRANTED, &self.granted),
         ] {
             records.extend(paths.iter().map(|path| (tag, path.as_bytes().into())));
         }
@@ -89,6 +91,7 @@ impl<'a> Policy<'a> {
                 (READABLE, _) => policy.readable.push(path()?),
                 (WRITABLE, _) => policy.writable.push(path()?),
                 (SOCKET, _) => policy.sockets.push(path()?),
+                (GRANTED, _) => policy.granted.push(path()?),
                 (CONNECT, _) => policy.connect.push(Endpoint::from_bytes(body)?),
                 (BIND, _) => policy.bind.push(Endpoint::from_bytes(body)?),
                 (ALLOWED, _) => policy.allowed.push(CallRule::from_bytes(body)?),

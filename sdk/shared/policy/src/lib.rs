@@ -9,11 +9,13 @@ extern crate alloc;
 mod calls;
 mod compiled;
 mod endpoint;
+mod grants;
 
 use alloc::vec::Vec;
 
 pub use calls::{CallRule, Test, is_always_denied, permits_control_message, permits_open};
 pub use endpoint::Endpoint;
+pub use grants::check_grant;
 
 pub const DEFAULT_PROCESSES: u16 = 64;
 
@@ -32,6 +34,8 @@ pub struct Policy<'a> {
     /// Unless this is empty, a call must match one of these.
     pub allowed: Vec<CallRule>,
     pub denied: Vec<CallRule>,
+    /// Optional calls, such as `capget`, and commands, such as `ioctl[BLKGETSIZE64]`.
+    pub granted: Vec<&'a str>,
     /// System V objects and message queues, whose names all of Linux shares.
     pub ipc: bool,
     pub processes: Option<u16>,

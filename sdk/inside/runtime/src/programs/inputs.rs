@@ -51,11 +51,8 @@ pub fn check(call: &Call) -> Result<()> {
         __NR_mmap if fourth & MAP_ANONYMOUS == 0 => return check_source(number, fifth),
         __NR_sendfile => check_source(number, second)?,
         __NR_close => return Ok(()),
-        _ if ::veil_calls::escapes_manifest(call) => {
-            let name = table::lookup(call.number).map_or("", |row| row.name);
-            linux::complain(name.as_bytes(), "it could get around the manifest");
-            linux::log_denial(call.number, b"");
-            return Err(EPERM);
+        _ if ::veil_calls::escapes_manifest(call) && ::veil_calls::is_optional(call) => {
+            return Err(Errno(::veil_calls::error_if_absent(call)));
         }
         __NR_signalfd | __NR_signalfd4 if first == u32::MAX => return Ok(()),
         _ => {}
@@ -65,7 +62,8 @@ pub fn check(call: &Call) -> Result<()> {
     };
     let reads = match number {
         __NR_splice | __NR_tee | __NR_copy_file_range => true,
-        __NR_accept | __NR_accept4 | __NR_getdents64 | __NR_mq_timedreceive => true,
+        __NR_accept | __NR_accept4 | __NR_mq_timedreceive => true,
+        __NR_getdents | __NR_getdents64 => true,
         __NR_ioctl => second == TIOCGPTPEER,
         _ => (form.transfer()).is_some_and(|it| it.direction == Direction::FromLinux),
     };

@@ -4,7 +4,7 @@ use linux_raw_sys::errno::{EINTR, ERANGE};
 use linux_raw_sys::general::{PATH_MAX, SIGEV_THREAD};
 
 use super::frame::{BufferCopy, FAULT, Outcome, Staging};
-use super::{Request, Staged, lists, polling, sockets};
+use super::{Request, Staged, lists, polling, records, sockets};
 use crate::Lie;
 use crate::bytes::{u32_at, u64_at};
 use crate::table::shapes::{NOTIFY_COOKIE, SIGEVENT, SIGSET, TIMESPEC};
@@ -19,10 +19,14 @@ pub fn send(
     let address = request.args[index];
     let arg = |index: u8| request.args[usize::from(index)];
     let slot = match request.form.args[index] {
-        Arg::Unused | Arg::Int | Arg::Uint | Arg::Flags | Arg::Long | Arg::Fd => return Ok(()),
+        Arg::Unused | Arg::Reserved => return Ok(()),
+        Arg::Int | Arg::Uint | Arg::Flags | Arg::Long | Arg::Fd => return Ok(()),
         // These are laid out with the argument to which they belong.
-        Arg::Data(_) | Arg::Length | Arg::OtherSet => return Ok(()),
+        Arg::Data(_) | Arg::Length | Arg::OtherSet | Arg::Body => return Ok(()),
         Arg::Path | Arg::Text => lists::send_text(frame, address, PATH_MAX as usize),
+        Arg::ShortText(limit) => lists::send_text(frame, address, limit.into()),
+        Arg::TextOut(_) => lists::expect_text(frame, address),
+        Arg::Record(record) => records::send(frame, request, staged, record, address),
         Arg::TextList => lists::send_texts(frame, address)?,
         Arg::In(shape) | Arg::InOut(shape) | Arg::Countdown(shape) => {
             frame.send_shape(shape, address)
@@ -77,13 +81,22 @@ pub fn receive(frame: &mut Staging, request: &Request, staged: &Staged, value: u
             Arg::Out(shape) | Arg::InOut(shape) => frame.receive_shape(shape, slot, address)?,
             Arg::OutIfFound(shape) if value > 0 => frame.receive_shape(shape, slot, address)?,
             Arg::Countdown(shape) => count_down(frame, shape, slot, address)?,
+            Arg::TextOut(most) => lists::receive_text(frame, slot, address, most.into())?,
+            Arg::Record(record) => {
+                records::receive(frame, record, slot, address, staged.body, true)?;
+            }
             Arg::Filled(extent, content) => {
                 let offered = staged.call.args[usize::from(extent.count)];
-                if offered == 0 && matches!(content, Content::BytesOrSize | Content::Names) {
-                    continue;
-                }
-                Lie::CountTooLong.unless(value as i64 <= (offered as i64).max(0))?;
-                let size = extent.size(value).ok_or(Lie::CountTooLong)?;
+                let count = match content {
+                    Content::BytesOrSize | Content::Names if offered == 0 => continue,
+                    Content::BytesIfAllFit if value > offered || address == 0 => continue,
+                    Content::BytesThatFit if address == 0 => continue,
+                    Content::BytesThatFit => value.min(offered),
+                    Content::Everything | Content::SizedStructure => offered,
+                    _ => value,
+                };
+                Lie::CountTooLong.unless(count <= (offered as i64).max(0) as u64)?;
+                let size = extent.size(count).ok_or(Lie::CountTooLong)?;
                 result =
                     receive_filled(frame, request, content, slot, address, size)?.unwrap_or(value);
             }
@@ -115,7 +128,14 @@ pub fn receive_after_error(
 ) -> Outcome<()> {
     for (index, kind) in request.form.args.iter().enumerate() {
         let (address, slot) = (request.args[index], staged.slots[index]);
+        let is_answered = request.form.answers_with == Some(errno);
         match (*kind, errno) {
+            (Arg::Out(shape) | Arg::InOut(shape), _) if is_answered => {
+                frame.receive_shape(shape, slot, address)?;
+            }
+            (Arg::Record(record), _) if is_answered => {
+                records::receive(frame, record, slot, address, staged.body, false)?;
+            }
             (Arg::Remainder(of), EINTR) if address != 0 => {
                 let left = time_left(frame, &TIMESPEC, slot, request.args[usize::from(of)])?;
                 frame.write(address, &left.ok_or(FAULT)?)?;
@@ -194,12 +214,34 @@ fn receive_filled(
     address: u64,
     size: usize,
 ) -> Outcome<Option<u64>> {
-    // The last entry's padding may lie beyond what Linux could write.
-    if size > slot.valid + 7 * usize::from(content == Content::DirectoryEntries) {
+    let needed = match content {
+        // The last entry's padding may lie beyond what Linux could write.
+        Content::DirectoryEntries => size.saturating_sub(7),
+        Content::SizedStructure => size.min(4),
+        _ => size,
+    };
+    if needed > slot.valid {
         return Err(FAULT);
     }
     match content {
-        Content::Bytes | Content::BytesOrSize => frame.deliver(slot, address, size)?,
+        Content::SizedStructure if size >= 4 => {
+            let stated = frame.get(slot.offset);
+            let length = u32::from_le_bytes(stated) as usize;
+            Lie::BadLength.unless((4..=size).contains(&length))?;
+            let rest = BufferCopy {
+                offset: slot.offset + 4,
+                valid: slot.valid - 4,
+                ..slot
+            };
+            frame.deliver(rest, address + 4, length - 4)?;
+            frame.write(address, &stated)?;
+        }
+        Content::Bytes
+        | Content::BytesOrSize
+        | Content::BytesIfAllFit
+        | Content::BytesThatFit
+        | Content::Everything
+        | Content::SizedStructure => frame.deliver(slot, address, size)?,
         Content::Names if size == 0 => {}
         Content::Terminated | Content::Names => {
             let last = size.checked_sub(1).ok_or(Lie::BadString)?;
@@ -207,7 +249,10 @@ fn receive_filled(
             frame.deliver(slot, address, last)?;
             frame.write(address + last as u64, &[0])?;
         }
-        Content::DirectoryEntries => lists::receive_entries(frame, slot, address, size)?,
+        Content::DirectoryEntries | Content::OldDirectoryEntries => {
+            let is_old = content == Content::OldDirectoryEntries;
+            lists::receive_entries(frame, slot, address, size, is_old)?;
+        }
         Content::EpollEvents => {
             let poller = request.args[0] as u32;
             return polling::receive_events(frame, poller, slot, address, size).map(Some);

@@ -5,15 +5,16 @@ mod arguments;
 mod frame;
 mod lists;
 mod polling;
+mod records;
 mod results;
 mod sockets;
 mod transfer;
 
-use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM, ENOSYS};
-use linux_raw_sys::general::{__NR_fcntl, F_GETFD};
+use linux_raw_sys::errno::{EBADF, EFAULT, EINTR, ENOMEM, ENOSYS};
+use linux_raw_sys::general::{__NR_fcntl, __NR_getsockopt, __NR_setsockopt};
 
 use self::frame::{BufferCopy, Outcome, Staging, Stop};
-use crate::table::{self, Arg, Form, Layout, Returns};
+use crate::table::{self, Arg, Form, Layout, Returns, Row};
 use crate::{Call, Descriptors, Lie, Memory, Window};
 
 /// Makes `call` through the window, and returns the program's result: a value, or a negated `errno`.
@@ -35,16 +36,7 @@ fn dispatch(frame: &mut Staging, call: &Call) -> Outcome {
     let row = table::lookup(call.number).ok_or(Stop::Error(ENOSYS))?;
     let form = match row.form(&call.args) {
         Ok(form) => form,
-        Err(refusal) => {
-            // A bad descriptor comes before a bad command.
-            if row.starts_with_descriptor() {
-                dispatch(
-                    frame,
-                    &Call::new(__NR_fcntl, &[call.args[0], F_GETFD.into()]),
-                )?;
-            }
-            return Err(Stop::Error(refusal));
-        }
+        Err(refusal) => return Err(refuse(frame, row, call, refusal)),
     };
     let request = Request::new(call, form);
     match form.transfer() {
@@ -58,6 +50,27 @@ fn dispatch(frame: &mut Staging, call: &Call) -> Outcome {
             }
         },
     }
+}
+
+/// No call has this command.
+const NO_COMMAND: u64 = i32::MAX as u64;
+
+/// Finds the error for a command that the table lacks. That depends on the file, so Linux is asked
+/// about a command that it lacks too.
+fn refuse(frame: &mut Staging, row: &Row, call: &Call, refusal: u32) -> Stop {
+    let number = u32::from(row.number);
+    let descriptor = Arg::Fd.significant(call.args[0]);
+    let answer = if [__NR_setsockopt, __NR_getsockopt].contains(&number) {
+        sockets::ask_for_option(frame, call, NO_COMMAND)
+    } else if row.starts_with_descriptor() {
+        match frame.ask(Call::new(__NR_fcntl, &[descriptor, NO_COMMAND])) {
+            Err(Stop::Error(errno)) if errno != EBADF => Ok(0),
+            answer => answer,
+        }
+    } else {
+        Ok(0)
+    };
+    answer.err().unwrap_or(Stop::Error(refusal))
 }
 
 /// A call with no bits in it that Linux does not read.
@@ -90,6 +103,7 @@ struct Staged {
     stated: u32,
     /// What `epoll_ctl` must put back if it fails.
     former_watch: Option<crate::Watch>,
+    body: records::Body,
 }
 
 impl Staged {
@@ -103,6 +117,7 @@ impl Staged {
             slots: [BufferCopy::default(); 6],
             stated: 0,
             former_watch: None,
+            body: records::Body::default(),
         };
         frame.clear();
         // What takes as much room as there is comes last.

@@ -2,7 +2,7 @@
 
 use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::general::{
-    __NR_clock_gettime, __NR_recvmsg, __NR_sendmsg, CLOCK_MONOTONIC, UIO_MAXIOV,
+    __NR_clock_gettime, __NR_recvmsg, __NR_sendmsg, __NR_setsockopt, CLOCK_MONOTONIC, UIO_MAXIOV,
 };
 use linux_raw_sys::net::{
     AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, AF_UNSPEC, MSG_DONTWAIT, SCM_RIGHTS, SOL_SOCKET,
@@ -11,8 +11,8 @@ use linux_raw_sys::net::{
 use super::frame::{BufferCopy, FAULT, Outcome, Staging, Stop, in_user};
 use super::{Request, dispatch, transfer};
 use crate::bytes::{u16_at, u32_at, u64_at};
-use crate::table::Direction;
 use crate::table::shapes::{TIMESPEC, end_at_nul};
+use crate::table::{Arg, Direction};
 use crate::{Call, Lie, Origin};
 
 const MAX_ADDRESS: usize = 128;
@@ -126,6 +126,26 @@ pub fn receive_sized(
         frame.deliver(sized.slot, sized.address, length as usize)?;
     }
     frame.write(length_at, &length.to_le_bytes())
+}
+
+/// Makes `call`, a `setsockopt` or `getsockopt`, for another option and with none of its value.
+pub fn ask_for_option(frame: &mut Staging, call: &Call, option: u64) -> Outcome {
+    const ROOM: usize = 64;
+    let int = |value| Arg::Int.significant(value);
+    let cut = |length: i32| length.min(ROOM as i32);
+    let [descriptor, level, _, address, length, _] = call.args;
+    frame.clear();
+    let value = match frame.read::<1>(address) {
+        Some(_) => frame.put(&[0; ROOM]),
+        None => frame.bad(address),
+    };
+    let length = match frame.read(length).map(i32::from_le_bytes) {
+        _ if call.number == __NR_setsockopt.into() => cut(length as i32) as u64,
+        Some(stated) => frame.put(&cut(stated).to_le_bytes()).pointer,
+        None => frame.bad(length).pointer,
+    };
+    let args = [int(descriptor), int(level), option, value.pointer, length];
+    frame.ask(Call::new(call.number as u32, &args))
 }
 
 // The fields of `struct msghdr`.

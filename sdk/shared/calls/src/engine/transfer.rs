@@ -3,7 +3,8 @@
 use linux_raw_sys::errno::{EMSGSIZE, ENOTSOCK};
 use linux_raw_sys::general::{__NR_fstat, __NR_getsockopt, S_IFIFO, S_IFMT, S_IFSOCK, UIO_MAXIOV};
 use linux_raw_sys::net::{
-    MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SO_TYPE, SOCK_STREAM, SOL_SOCKET,
+    IPPROTO_MPTCP, IPPROTO_TCP, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
+    SO_PROTOCOL, SO_TYPE, SOCK_STREAM, SOL_SOCKET,
 };
 
 use super::frame::{BEYOND_USER, BufferCopy, FAULT, Outcome, PAGE, Staging, Stop, in_user};
@@ -133,8 +134,24 @@ fn kind_of(frame: &mut Staging, descriptor: u64) -> Outcome<Kind> {
 }
 
 pub fn socket_type(frame: &mut Staging, descriptor: u64) -> Outcome<u32> {
+    socket_option(frame, descriptor, SO_TYPE)
+}
+
+/// Whether `MSG_TRUNC` makes this socket throw away what it receives.
+fn discards(frame: &mut Staging, descriptor: u64) -> Outcome<bool> {
+    const DISCARDING: [u32; 2] = [IPPROTO_TCP as u32, IPPROTO_MPTCP as u32];
+    frame.clear();
+    let mut has = |option, values: &[u32]| match socket_option(frame, descriptor, option) {
+        // The transfer itself finds the error.
+        Err(Stop::Error(_)) => Ok(false),
+        answer => answer.map(|value| values.contains(&value)),
+    };
+    Ok(has(SO_PROTOCOL, &DISCARDING)? && has(SO_TYPE, &[SOCK_STREAM])?)
+}
+
+fn socket_option(frame: &mut Staging, descriptor: u64, option: u32) -> Outcome<u32> {
     let (value, length) = (frame.put_words([0]), frame.put_words([4]));
-    let (level, option) = (SOL_SOCKET.into(), SO_TYPE.into());
+    let (level, option) = (SOL_SOCKET.into(), option.into());
     let args = [descriptor, level, option, value.pointer, length.pointer];
     frame.ask(Call::new(__NR_getsockopt, &args))?;
     Ok(u32::from_le_bytes(frame.get(value.offset)))
@@ -148,6 +165,8 @@ struct Job<'a> {
     flags: u32,
     total: usize,
     aligned: bool,
+    /// Linux counts the bytes, but writes none.
+    discards: bool,
     /// Known only for a long transfer.
     kind: Option<Kind>,
 }
@@ -191,6 +210,7 @@ pub fn run(frame: &mut Staging, request: &Request, transfer: Transfer) -> Outcom
             .map_or(0, |at| request.args[usize::from(at)] as u32),
         total: 0,
         aligned: false,
+        discards: false,
         kind: None,
     };
     match buffers.measure(frame, count) {
@@ -200,6 +220,12 @@ pub fn run(frame: &mut Staging, request: &Request, transfer: Transfer) -> Outcom
     let undivided = STREAM_PIECE.min(frame.window.size() / 2);
     if transfer.direction == Direction::ToLinux && job.total > undivided {
         job.kind = Some(kind_of(frame, descriptor)?);
+    }
+    if transfer.direction == Direction::FromLinux
+        && job.flags & (MSG_TRUNC | MSG_ERRQUEUE) == MSG_TRUNC
+        && job.total != 0
+    {
+        job.discards = discards(frame, descriptor)?;
     }
     let mut done = 0;
     loop {
@@ -297,12 +323,17 @@ impl Job<'_> {
         }
         // With MSG_TRUNC the count is the message's, or that of bytes which were thrown away.
         let truncating = self.flags & MSG_TRUNC != 0;
-        Lie::CountTooLong.unless(moved <= if truncating { MAX_SIZE } else { offered })?;
+        let is_of_message = truncating && !self.discards;
+        Lie::CountTooLong.unless(moved <= if is_of_message { MAX_SIZE } else { offered })?;
         let last = match &self.envelope {
             Some(envelope) => envelope.receive(frame)?,
             None => arguments::receive(frame, &self.request, &staged, 0).map(|_| false)?,
         };
-        let size = moved.min(data.valid);
+        let size = if self.discards {
+            0
+        } else {
+            moved.min(data.valid)
+        };
         let copied = self
             .buffers
             .walk(frame, done, size, |frame, offset, address, size| {

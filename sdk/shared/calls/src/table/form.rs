@@ -1,5 +1,6 @@
 //! The words in which the table describes a call.
 
+use super::records::Record;
 use super::shapes::Shape;
 use crate::{Blocking, Manner};
 
@@ -12,6 +13,8 @@ pub type Index = u8;
 pub enum Arg {
     /// Linux does not read it, so it gets zero.
     Unused,
+    /// Linux insists on zero, so it learns only whether it is.
+    Reserved,
     Int,
     Uint,
     /// Like `Uint`, but traced in hexadecimal.
@@ -20,6 +23,10 @@ pub enum Arg {
     Fd,
     Path,
     Text,
+    /// A string of which Linux reads no more than this.
+    ShortText(u16),
+    /// Room for a string. Linux's own are no longer than this, not counting their ends.
+    TextOut(u8),
     /// A null-terminated list of strings.
     TextList,
     In(&'static Shape),
@@ -27,6 +34,9 @@ pub enum Arg {
     /// Written only if the result is above zero.
     OutIfFound(&'static Shape),
     InOut(&'static Shape),
+    Record(&'static Record),
+    /// The body of the `Record` in another argument.
+    Body,
     /// A time limit, which Linux counts down whatever the result.
     Countdown(&'static Shape),
     /// Gets what remains, after `EINTR`, of the time in that argument.
@@ -64,6 +74,7 @@ impl Arg {
     pub fn significant(self, register: u64) -> u64 {
         match self {
             Self::Unused => 0,
+            Self::Reserved => (register != 0).into(),
             Self::Int | Self::Fd => register as i32 as u64,
             Self::Uint | Self::Flags => register as u32 as u64,
             _ => register,
@@ -101,7 +112,17 @@ pub enum Content {
     Terminated,
     /// Names that each end with a NUL. Like `BytesOrSize` if there is no room.
     Names,
+    /// Bytes if all fit, and otherwise none. The result is their count in any case.
+    BytesIfAllFit,
+    /// As many bytes as fit. The result is the count of all.
+    BytesThatFit,
+    /// All the room, whatever the result.
+    Everything,
+    /// A structure that starts with its size in 32 bits, whatever the result.
+    SizedStructure,
     DirectoryEntries,
+    /// As `getdents` gives them, with each type at the end of its entry.
+    OldDirectoryEntries,
     EpollEvents,
 }
 
@@ -197,6 +218,10 @@ pub struct Form {
     pub close_on_exec: CloseOnExec,
     /// See [`escapes_manifest`](crate::escapes_manifest).
     pub escapes: bool,
+    /// See [`is_optional`](crate::is_optional).
+    pub optional: bool,
+    /// An error with which Linux still writes each `Out`, `InOut` and record's head.
+    pub answers_with: Option<u32>,
 }
 
 impl Form {
@@ -210,6 +235,8 @@ impl Form {
             restarts: true,
             close_on_exec: CloseOnExec::Off,
             escapes: false,
+            optional: false,
+            answers_with: None,
         }
     }
 
@@ -236,6 +263,16 @@ impl Form {
 
     pub(super) const fn escapes(mut self) -> Self {
         self.escapes = true;
+        self
+    }
+
+    pub(super) const fn optional(mut self) -> Self {
+        self.optional = true;
+        self
+    }
+
+    pub(super) const fn answers_with(mut self, errno: u32) -> Self {
+        self.answers_with = Some(errno);
         self
     }
 
@@ -316,6 +353,11 @@ impl Row {
         one.into_iter().chain(cases.iter().map(|(_, form)| form))
     }
 
+    /// Whether the whole call is [optional](crate::is_optional).
+    pub fn is_optional(&self) -> bool {
+        self.all_forms().all(|form| form.optional)
+    }
+
     pub fn starts_with_descriptor(&self) -> bool {
         self.all_forms()
             .all(|form| matches!(form.args.first(), Some(Arg::Fd)))
@@ -334,3 +376,18 @@ macro_rules! form {
     };
 }
 pub(super) use form;
+
+/// The forms of a call that has commands. Each is named as the constant that selects it.
+macro_rules! cases {
+    (
+        $list:ident:
+        $($name:ident($($arg:expr),*) -> $returns:expr $(, $property:ident($($value:expr)?))*;)*
+        $([optional] $($other:ident($($its_arg:expr),*) -> $its_result:expr $(, $its_property:ident($($its_value:expr)?))*;)*)?
+    ) => {
+        pub const $list: &[(u32, Form)] = &[
+            $(($name, form!($name($($arg),*) -> $returns $(, $property($($value)?))*)),)*
+            $($(($other, form!($other($($its_arg),*) -> $its_result $(, $its_property($($its_value)?))*).optional()),)*)?
+        ];
+    };
+}
+pub(super) use cases;

@@ -1,14 +1,18 @@
 //! Every system call that an enclave forwards. A row says all that the engine, the tracer and a
 //! policy know of its call.
 
+mod administration;
 pub(crate) mod commands;
 mod form;
+mod ioctls;
+mod records;
 pub(crate) mod shapes;
+mod socket_options;
 
-use linux_raw_sys::errno::{EINVAL, ENOPROTOOPT, ENOTTY};
+use linux_raw_sys::errno::{E2BIG, EINVAL, ENOPROTOOPT, ENOTTY, EOPNOTSUPP};
 use linux_raw_sys::general::{
-    LOCK_NB, LOCK_UN, MFD_CLOEXEC, O_CLOEXEC, O_DIRECTORY, O_EXCL, O_NONBLOCK, O_PATH,
-    TIMER_ABSTIME, WNOHANG,
+    AT_HANDLE_MNT_ID_UNIQUE, FSMOUNT_CLOEXEC, FSOPEN_CLOEXEC, FSPICK_CLOEXEC, LOCK_NB, LOCK_UN,
+    MFD_CLOEXEC, O_CLOEXEC, O_DIRECTORY, O_EXCL, O_NONBLOCK, O_PATH, TIMER_ABSTIME, WNOHANG,
 };
 use linux_raw_sys::net::MSG_CMSG_CLOEXEC;
 
@@ -19,11 +23,16 @@ use self::Direction::*;
 use self::Layout::*;
 use self::Returns::*;
 use self::Waits::*;
+use self::administration::*;
 use self::commands::*;
 use self::form::form;
 pub use self::form::*;
+use self::ioctls::IOCTL;
+use self::records::*;
+pub use self::records::{Place, Record};
 pub use self::shapes::Shape;
 use self::shapes::*;
+use self::socket_options::{GETSOCKOPT, SETSOCKOPT, socket_option};
 use crate::Call;
 
 pub fn lookup(number: u64) -> Option<&'static Row> {
@@ -41,16 +50,15 @@ pub fn named(name: &str) -> Option<&'static Row> {
 }
 
 /// No call in the table has this number or a higher one.
-pub const NUMBERS: usize = 456;
+pub const NUMBERS: usize = 463;
 
-static POSITIONS: [u8; NUMBERS] = {
-    assert!(ROWS.len() < u8::MAX as usize);
-    let mut positions = [u8::MAX; NUMBERS];
+static POSITIONS: [u16; NUMBERS] = {
+    let mut positions = [u16::MAX; NUMBERS];
     let mut position = 0;
     while position < ROWS.len() {
         let number = ROWS[position].number as usize;
-        assert!(positions[number] == u8::MAX);
-        positions[number] = position as u8;
+        assert!(positions[number] == u16::MAX);
+        positions[number] = position as u16;
         position += 1;
     }
     positions
@@ -102,11 +110,14 @@ const fn socket(direction: Direction, layout: Layout, flags: Index) -> Arg {
 
 /// With any of these, `open` does not wait for the other end of a FIFO.
 const PROMPT: u32 = O_NONBLOCK | O_DIRECTORY | O_PATH | O_EXCL;
+const FAN_CLOEXEC: u32 = 1;
 const IPC_NOWAIT: u32 = 0o4000;
 
 macro_rules! table {
     (
         $($number:literal $name:ident($($arg:expr),*) -> $returns:expr $(, $property:ident($($value:expr)?))*;)*
+        [optional]
+        $($its_number:literal $other:ident($($its_arg:expr),*) -> $its_result:expr $(, $its_property:ident($($its_value:expr)?))*;)*
         by command:
         $($multiplexer:literal $called:ident: $cases:ident by $command:expr, else $refusal:ident;)*
     ) => {
@@ -115,6 +126,13 @@ macro_rules! table {
                 number: $number,
                 name: stringify!($name),
                 forms: Forms::One(form!($name($($arg),*) -> $returns $(, $property($($value)?))*)),
+            },)*
+            $(Row {
+                number: $its_number,
+                name: stringify!($other),
+                forms: Forms::One(
+                    form!($other($($its_arg),*) -> $its_result $(, $its_property($($its_value)?))*).optional(),
+                ),
             },)*
             $(Row {
                 number: $multiplexer,
@@ -370,6 +388,64 @@ table! {
     220 semtimedop(Int, Array(units(2, 6)), Uint, In(&TIMESPEC)) -> Zero, sleeps(Yes);
     29 shmget(Int, Long, Flags) -> Natural;
 
+    // A new row goes below, so that no policy that was written before it comes to allow more.
+    [optional]
+
+    // Files
+    78 getdents(Fd, Filled(bytes(2), OldDirectoryEntries), Uint) -> Count;
+    136 ustat(Flags, Out(&USTAT)) -> Zero;
+    451 cachestat(Fd, In(&RANGE), Out(&CACHESTAT), Flags) -> Zero;
+    304 open_by_handle_at(Fd, Record(&HANDLE_IN), Flags) -> NewFd, waits(UnlessFlag(2, PROMPT)), cloexec(flag_in(2)), escapes();
+    438 pidfd_getfd(Fd, Int, Flags) -> NewFd, cloexec(On), escapes();
+    // Each event that is read brings a descriptor for its file.
+    300 fanotify_init(Flags, Flags) -> NewFd, cloexec(IfFlag(0, FAN_CLOEXEC)), escapes();
+    301 fanotify_mark(Fd, Flags, Long, Fd, Path) -> Zero, escapes();
+
+    // Mounts and namespaces
+    165 mount(Text, Path, Text, Long, Text) -> Zero, waits(Yes), escapes();
+    166 umount2(Path, Flags) -> Zero, waits(Yes), escapes();
+    155 pivot_root(Path, Path) -> Zero, thread(), escapes();
+    428 open_tree(Fd, Path, Flags) -> NewFd, cloexec(flag_in(2)), escapes();
+    429 move_mount(Fd, Path, Fd, Path, Flags) -> Zero, escapes();
+    430 fsopen(Text, Flags) -> NewFd, cloexec(IfFlag(1, FSOPEN_CLOEXEC)), escapes();
+    432 fsmount(Fd, Flags, Flags) -> NewFd, cloexec(IfFlag(1, FSMOUNT_CLOEXEC)), escapes();
+    433 fspick(Fd, Path, Flags) -> NewFd, cloexec(IfFlag(2, FSPICK_CLOEXEC)), escapes();
+    442 mount_setattr(Fd, Path, Flags, Array(bytes(4)), Long) -> Zero, escapes();
+    457 statmount(Record(&MOUNT_REQUEST), Filled(bytes(2), SizedStructure), Long, Flags) -> Zero, escapes();
+    458 listmount(Record(&MOUNT_REQUEST), Filled(units(2, 8), Bytes), Long, Flags) -> Count, escapes();
+    308 setns(Fd, Flags) -> Zero, thread(), escapes();
+
+    // Privileges and keys
+    125 capget(Record(&CAPABILITIES_OUT), Body) -> Zero, thread(), answers_with(EINVAL);
+    126 capset(Record(&CAPABILITIES_IN), Body) -> Zero, thread(), answers_with(EINVAL);
+    446 landlock_restrict_self(Fd, Flags) -> Zero, thread(), escapes();
+    460 lsm_set_self_attr(Uint, Array(bytes(2)), Uint, Flags) -> Zero, thread(), escapes();
+    461 lsm_list_modules(Body, Record(&MODULE_IDS), Flags) -> Natural, answers_with(E2BIG);
+    248 add_key(Text, Text, Array(bytes(3)), Long, Int) -> Natural, thread();
+    249 request_key(Text, Text, Text, Int) -> Natural, waits(Yes), thread();
+
+    // Scheduling and other processes
+    251 ioprio_set(Int, Int, Int) -> Zero, thread();
+    252 ioprio_get(Int, Int) -> UpTo(0xffff), thread();
+    314 sched_setattr(Int, Record(&SCHED_ATTR), Flags) -> Zero, thread(), answers_with(E2BIG);
+    315 sched_getattr(Int, Filled(bytes(2), SizedStructure), Uint, Flags) -> Zero, thread();
+    448 process_mrelease(Fd, Flags) -> Zero, waits(Yes);
+
+    // The whole system
+    159 adjtimex(InOut(&TIMEX)) -> UpTo(5);
+    305 clock_adjtime(Int, InOut(&TIMEX)) -> UpTo(5);
+    164 settimeofday(In(&TIMEVAL), In(&TIMEZONE)) -> Zero;
+    170 sethostname(Array(bytes(1)), Int) -> Zero;
+    171 setdomainname(Array(bytes(1)), Int) -> Zero;
+    153 vhangup() -> Zero, thread();
+    163 acct(Path) -> Zero, escapes();
+    167 swapon(Path, Flags) -> Zero, waits(Yes), escapes();
+    168 swapoff(Path) -> Zero, sleeps(Yes), escapes();
+    175 init_module(Array(bytes(1)), Long, Text) -> Zero, waits(Yes);
+    313 finit_module(Fd, Text, Flags) -> Zero, waits(Yes);
+    176 delete_module(Text, Flags) -> Zero, waits(Yes);
+    320 kexec_file_load(Fd, Fd, Long, Array(bytes(2)), Long) -> Zero, waits(Yes);
+
     by command:
     16 ioctl: IOCTL by |args| args[1] as u32, else ENOTTY;
     72 fcntl: FCNTL by |args| args[1] as u32, else EINVAL;
@@ -380,4 +456,18 @@ table! {
     66 semctl: SEMCTL by |args| args[2] as u32, else EINVAL;
     71 msgctl: MSGCTL by |args| args[1] as u32, else EINVAL;
     31 shmctl: SHMCTL by |args| args[1] as u32, else EINVAL;
+    272 unshare: UNSHARE by unshared, else EINVAL;
+    135 personality: PERSONALITY by persona, else EINVAL;
+    303 name_to_handle_at: NAME_TO_HANDLE_AT by |args| args[4] as u32 & AT_HANDLE_MNT_ID_UNIQUE, else EINVAL;
+    431 fsconfig: FSCONFIG by |args| args[1] as u32, else EOPNOTSUPP;
+    179 quotactl: QUOTACTL by |args| args[0] as u32 >> 8, else EINVAL;
+    443 quotactl_fd: QUOTACTL_FD by |args| args[1] as u32 >> 8, else EINVAL;
+    250 keyctl: KEYCTL by |args| args[0] as u32, else EOPNOTSUPP;
+    103 syslog: SYSLOG by |args| args[0] as u32, else EINVAL;
+    169 reboot: REBOOT by reboot_form, else EINVAL;
+    139 sysfs: SYSFS by |args| args[0] as u32, else EINVAL;
+    312 kcmp: KCMP by comparison, else EINVAL;
+    444 landlock_create_ruleset: LANDLOCK_CREATE_RULESET by |args| (args[2] as u32 != 0).into(), else EINVAL;
+    445 landlock_add_rule: LANDLOCK_ADD_RULE by |args| args[1] as u32, else EINVAL;
+    459 lsm_get_self_attr: LSM_GET_SELF_ATTR by |args| (args[3] as u32 != 0).into(), else EINVAL;
 }

@@ -21,7 +21,7 @@ pub struct Shape {
     pub descriptors: bool,
 }
 
-const fn plain(size: usize) -> Shape {
+pub(super) const fn plain(size: usize) -> Shape {
     assert!(size <= MAX_SIZE);
     Shape {
         size,
@@ -32,21 +32,21 @@ const fn plain(size: usize) -> Shape {
     }
 }
 
-const fn checked(size: usize, check: fn(&[u8]) -> Result<(), Lie>) -> Shape {
+pub(super) const fn checked(size: usize, check: fn(&[u8]) -> Result<(), Lie>) -> Shape {
     Shape {
         check,
         ..plain(size)
     }
 }
 
-const fn scrubbed(size: usize, scrub: fn(&mut [u8])) -> Shape {
+pub(super) const fn scrubbed(size: usize, scrub: fn(&mut [u8])) -> Shape {
     Shape {
         scrub,
         ..plain(size)
     }
 }
 
-fn keep_only<const N: usize>(bytes: &mut [u8], fields: [(usize, usize); N]) {
+pub(super) fn keep_only<const N: usize>(bytes: &mut [u8], fields: [(usize, usize); N]) {
     let mut from = 0;
     for (start, end) in fields {
         bytes[from..start].fill(0);
@@ -75,8 +75,12 @@ fn size_at<const OFFSET: usize>(bytes: &[u8]) -> Result<(), Lie> {
 const NANOS: u64 = 1_000_000_000;
 const MICROS: u64 = 1_000_000;
 
+pub const BYTE: Shape = plain(1);
+pub const SHORT: Shape = plain(2);
 pub const INT: Shape = plain(4);
 pub const LONG: Shape = plain(8);
+/// A start and a length.
+pub const RANGE: Shape = plain(16);
 pub const BYTE_COUNT: Shape = checked(4, |bytes| {
     Lie::BadLength.unless(u32_at(bytes, 0) as i32 >= 0)
 });
@@ -102,10 +106,32 @@ pub const FILE_TIMES: Shape = scrubbed(32, |bytes| {
     }
 });
 pub const TMS: Shape = plain(32);
+/// Linux reads the fields that the modes in the first one select.
+pub const TIMEX: Shape = Shape {
+    unwritten: &[0..8, 44..48, 116..120, 164..208],
+    ..scrubbed(208, |bytes| {
+        let modes = u32_at(bytes, 0);
+        let field = |bits, start, size| (start, start + size * usize::from(modes & bits != 0));
+        let fields = [
+            (0, 4),
+            field(0x1, 8, 8),
+            field(0x2, 16, 8),
+            field(0x4, 24, 8),
+            field(0x8, 32, 8),
+            field(0x10, 40, 4),
+            field(0xa0, 48, 8),
+            field(0x100, 72, 16),
+            field(0x4000, 88, 8),
+        ];
+        keep_only(bytes, fields);
+    })
+};
 
 pub const STAT: Shape = checked(144, size_at::<48>);
 pub const STATX: Shape = checked(256, size_at::<40>);
 pub const STATFS: Shape = plain(120);
+pub const USTAT: Shape = plain(32);
+pub const CACHESTAT: Shape = plain(40);
 pub const FLOCK: Shape = Shape {
     unwritten: &[4..8, 28..32],
     ..scrubbed(32, |bytes| keep_only(bytes, [(0, 4), (8, 24)]))
@@ -152,16 +178,3 @@ fn ipc_owner(bytes: &mut [u8]) {
 pub const SEMID_DS: Shape = scrubbed(104, ipc_owner);
 pub const SHMID_DS: Shape = scrubbed(112, ipc_owner);
 pub const MSQID_DS: Shape = scrubbed(120, |bytes| keep_only(bytes, [(4, 12), (20, 24), (88, 96)]));
-
-pub const TERMIOS: Shape = plain(36);
-pub const TERMIOS2: Shape = plain(44);
-pub const WINSIZE: Shape = plain(8);
-/// A `struct ifreq` that names an interface.
-pub const IFREQ_BY_NAME: Shape = scrubbed(40, |bytes| {
-    bytes[15..].fill(0);
-    end_at_nul(bytes);
-});
-pub const IFREQ_BY_INDEX: Shape = Shape {
-    check: |bytes| Lie::BadString.unless(bytes[..16].contains(&0)),
-    ..scrubbed(40, |bytes| keep_only(bytes, [(16, 20)]))
-};

@@ -22,6 +22,7 @@ pub struct Confine {
     bind: Vec<Spanned<String>>,
     allow: Option<Spanned<Vec<Spanned<toml::Value>>>>,
     deny: Vec<Spanned<toml::Value>>,
+    grant: Vec<Spanned<String>>,
     ipc: bool,
     processes: Option<NonZeroU16>,
     trace: bool,
@@ -66,6 +67,9 @@ pub fn compile(
         Some(list) => rules(list.get_ref(), false)?,
         None => Vec::new(),
     };
+    for grant in &confine.grant {
+        veil_policy::check_grant(grant.get_ref()).map_err(|cause| Error::at(grant, cause))?;
+    }
     let (sockets, addresses): (Vec<_>, Vec<_>) = confine
         .connect
         .iter()
@@ -90,6 +94,7 @@ pub fn compile(
         bind: endpoints(&confine.bind)?,
         allowed,
         denied: rules(&confine.deny, true)?,
+        granted: confine.grant.iter().map(|it| &**it.get_ref()).collect(),
         ipc: confine.ipc,
         processes: confine.processes.map(NonZeroU16::get),
         trace: confine.trace,

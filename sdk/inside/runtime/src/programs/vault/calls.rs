@@ -3,7 +3,7 @@
 
 use alloc::vec::Vec;
 
-use ::veil_calls::Call;
+use ::veil_calls::{Call, error_if_absent, is_optional};
 use linux_raw_sys::errno;
 use linux_raw_sys::general::*;
 use zerocopy::IntoBytes;
@@ -27,6 +27,7 @@ pub fn intercept(call: &Call) -> Option<Result> {
     about_the_process(number, call.args)
         .or_else(|| by_path(call))
         .or_else(|| by_descriptor(call))
+        .or_else(|| is_optional(call).then(|| Err(Errno(error_if_absent(call)))))
 }
 
 fn about_the_process(number: u32, [a, b, c, d, ..]: [u64; 6]) -> Option<Result> {

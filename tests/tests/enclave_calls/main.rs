@@ -1,13 +1,17 @@
 //! The forwarded system calls: against their native results, and against a kernel that lies.
 
+mod policies;
+mod tools;
+
 use std::collections::BTreeMap;
+use std::process::Command;
 use std::sync::{Once, OnceLock};
 
 use veil_calls::Lie;
 use veil_calls::table::{Forms, ROWS, Returns};
-use veil_tests::{SharedVm, Vm};
+use veil_tests::{Outcome, SharedVm, Vm};
 
-const PARTS: [&str; 9] = [
+const PARTS: [&str; 14] = [
     "transfers",
     "descriptors",
     "files",
@@ -17,6 +21,11 @@ const PARTS: [&str; 9] = [
     "signals",
     "processes",
     "ipc",
+    "privileges",
+    "mounts",
+    "whole_system",
+    "disks",
+    "devices",
 ];
 
 fn sources(names: &[&str]) -> Vec<String> {
@@ -40,14 +49,21 @@ fn vm() -> SharedVm {
             "sockets",
             "processes",
             "ipc",
+            "administration",
+            "commands",
         ];
         for (name, files) in [("calls", &calls[..]), ("trusting", &["trusting"])] {
             project.share_enclave(&format!("enclave/{name}"), sources(files));
             project.share_native(&format!("native/{name}"), sources(files));
         }
         project.share_enclave("enclave/slow_socket", sources(&["slow_socket"]));
+        project.share_native("native/optional", sources(&["optional"]));
         project.share_native("native/liar", sources(&["liar"]));
-        vm.sh("cp -R /mnt/share/enclave /mnt/share/native /tmp")
+        let mut format = Command::new("/sbin/mke2fs");
+        format.args(["-q", "-t", "ext4", "-O", "^has_journal,^metadata_csum"]);
+        format.arg(project.share().join("native/image")).arg("2M");
+        Outcome::of(format).success();
+        vm.sh("cp -R /mnt/share/enclave /mnt/share/native /tmp && modprobe -a loop ext4")
             .success();
     });
     vm
@@ -55,9 +71,14 @@ fn vm() -> SharedVm {
 
 fn transcript(vm: &Vm, launcher: &str, part: &str) -> String {
     let in_a_new_folder = "rm -rf /tmp/calls; mkdir /tmp/calls; cd /tmp/calls";
+    let image = if part == "disks" {
+        "cp /tmp/native/image ."
+    } else {
+        ":"
+    };
     // The pipe is for calls that need a descriptor of the wrong kind.
     vm.sh(&format!(
-        "{in_a_new_folder}; {{ {launcher} {part}; echo status $?; }} | cat"
+        "{in_a_new_folder}; {image}; {{ {launcher} {part}; echo status $?; }} | cat"
     ))
     .success()
 }
@@ -114,7 +135,8 @@ fn and_through_the_second_copy_of_a_confined_one() {
 
 #[test]
 fn every_call_and_command_of_the_table_is_compared() {
-    const NEVER_FAIL: [&str; 8] = [
+    const NEVER_FAIL: [&str; 9] = [
+        "personality",
         "sync",
         "umask",
         "alarm",
@@ -125,7 +147,28 @@ fn every_call_and_command_of_the_table_is_compared() {
         "inotify_init",
     ];
     /// Their cases are not named in C.
-    const BY_RULE: [&str; 3] = ["setsockopt", "getsockopt", "clock_nanosleep"];
+    const BY_RULE: [&str; 11] = [
+        "setsockopt",
+        "getsockopt",
+        "clock_nanosleep",
+        "unshare",
+        "personality",
+        "name_to_handle_at",
+        "reboot",
+        "sysfs",
+        "kcmp",
+        "landlock_create_ruleset",
+        "lsm_get_self_attr",
+    ];
+    /// Their success would disturb the other tests, or needs what the guest lacks.
+    const ONLY_FAIL: [&str; 6] = [
+        "clock_settime",
+        "init_module",
+        "finit_module",
+        "delete_module",
+        "process_mrelease",
+        "lsm_set_self_attr",
+    ];
     let vm = vm();
     let mut missing = Vec::new();
     for row in ROWS {
@@ -139,8 +182,9 @@ fn every_call_and_command_of_the_table_is_compared() {
         let succeeds =
             |words: &str| lines().any(|it| it.contains(") gives ") && it.contains(words));
         let returns = row.all_forms().next().unwrap().returns;
-        // Setting the clock would disturb the other tests.
-        if !succeeds("") && !matches!(returns, Returns::Never) && row.name != "clock_settime" {
+        let is_left_out = lines().any(|it| it.ends_with("Function not implemented"));
+        let only_fails = matches!(returns, Returns::Never) || ONLY_FAIL.contains(&row.name);
+        if !succeeds("") && !only_fails && !is_left_out {
             missing.push(format!("a result of {}", row.name));
         }
         let can_fail = !matches!(returns, Returns::Id) && !NEVER_FAIL.contains(&row.name);
@@ -182,7 +226,7 @@ fn a_vectored_write_to_a_slow_socket_leaves_no_holes() {
 
 /// Gives the enclave's outcome. As controls, the lie fools a native program, and the supervisor
 /// alone disturbs no enclave.
-fn lied_to(vm: &Vm, lie: &str, truth: i64, believed: i64) -> veil_tests::Outcome {
+fn lied_to(vm: &Vm, lie: &str, truth: i64, believed: i64) -> Outcome {
     let run = |rest: &str| {
         vm.sh(&format!(
             "VEIL_CALLS=sync /tmp/native/liar {lie} /tmp/{rest}"

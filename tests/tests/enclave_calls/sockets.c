@@ -76,7 +76,9 @@ static void internet(void)
 	length = -1;
 	SAME(getsockopt, server, SOL_SOCKET, SO_TYPE, buffer, &length);
 	SAME(sendto, client, "0123456789", 10, 0, NULL, 0);
-	SAME(recvfrom, peer, NULL, 3, MSG_TRUNC | MSG_WAITALL, NULL, NULL);
+	SAME(recvfrom, peer, NULL, 2, MSG_TRUNC | MSG_WAITALL, NULL, NULL);
+	SAME(recvfrom, peer, fresh(), 1, MSG_TRUNC, NULL, NULL);
+	BYTES(buffer, 2);
 	SAME(recvfrom, peer, fresh(), 4, MSG_PEEK, NULL, NULL);
 	BYTES(buffer, 6);
 	SAME(ioctl, peer, SIOCATMARK, &on);

@@ -30,6 +30,15 @@ void *fresh(void)
 	return memset(buffer, 0xee, sizeof(buffer));
 }
 
+size_t written(void)
+{
+	size_t size = sizeof(buffer);
+
+	while (size && buffer[size - 1] == (char)0xee)
+		size--;
+	return size;
+}
+
 int file_with(const char *name, const char *text)
 {
 	int fd = open(name, O_RDWR | O_CREAT | O_TRUNC, 0644);
@@ -64,6 +73,8 @@ int main(int argc, char **argv)
 		{ "transfers", transfers }, { "descriptors", descriptors }, { "files", files },
 		{ "sockets", sockets },	    { "polling", polling },	    { "clocks", clocks },
 		{ "signals", signals },	    { "processes", processes },	    { "ipc", ipc },
+		{ "privileges", privileges }, { "mounts", mounts }, { "whole_system", whole_system },
+		{ "disks", disks },	    { "devices", devices },
 	};
 
 	edge = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 4096;

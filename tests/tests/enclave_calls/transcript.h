@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +19,26 @@
 /* Older versions of musl lack these. */
 #ifndef SYS_fchmodat2
 #define SYS_fchmodat2 452
+#endif
+#ifndef SYS_cachestat
+#define SYS_cachestat 451
+#endif
+#ifndef SYS_quotactl_fd
+#define SYS_quotactl_fd 443
+#endif
+#ifndef SYS_statmount
+#define SYS_statmount 457
+#define SYS_listmount 458
+#define SYS_lsm_get_self_attr 459
+#define SYS_lsm_set_self_attr 460
+#define SYS_lsm_list_modules 461
+#endif
+#ifndef F_DUPFD_QUERY
+#define F_DUPFD_QUERY 1027
+#define F_CREATED_QUERY 1028
+#endif
+#ifndef AT_HANDLE_MNT_ID_UNIQUE
+#define AT_HANDLE_MNT_ID_UNIQUE 1
 #endif
 #ifndef RWF_APPEND
 #define RWF_APPEND 16
@@ -36,6 +57,10 @@
 #define VARIES(name, ...) NOTE(1, #name, SYS_##name, #__VA_ARGS__, __VA_ARGS__)
 #define SHOW(value) printf("  %s: %ld\n", #value, (long)(value))
 #define BYTES(pointer, size) show_bytes(#pointer, pointer, size)
+/* Prints how far into `buffer` a call has written. */
+#define FOOTPRINT() SHOW(written())
+/* Copies a value to the end of memory, so that reading more of it fails. */
+#define AT_EDGE(value) memcpy(edge - sizeof(value), &(value), sizeof(value))
 
 /* No mapping is here, and no descriptor has this number. */
 #define BAD ((void *)8)
@@ -51,6 +76,7 @@ extern char buffer[4096];
 long note(int varies, const char *name, const char *text, long result);
 void show_bytes(const char *name, const void *pointer, size_t size);
 void *fresh(void);
+size_t written(void);
 int file_with(const char *name, const char *text);
 /* Catches the signal without SA_RESTART. */
 void catch_signal(int number);
@@ -66,3 +92,8 @@ void clocks(void);
 void signals(void);
 void processes(void);
 void ipc(void);
+void privileges(void);
+void mounts(void);
+void whole_system(void);
+void disks(void);
+void devices(void);

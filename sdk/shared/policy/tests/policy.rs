@@ -1,7 +1,8 @@
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::*;
 use veil_calls::Call;
-use veil_policy::{CallRule, Endpoint, Policy, Test, permits_control_message};
+use veil_calls::table::ROWS;
+use veil_policy::{CallRule, Endpoint, Policy, Test, check_grant, permits_control_message};
 
 fn test(argument: u8, mask: u64, value: u64) -> Option<Test> {
     Some(Test {
@@ -171,6 +172,7 @@ fn version_1_stays_readable_and_has_one_spelling() {
         bind: vec!["*:1-2".parse().unwrap()],
         allowed: vec![rule("read", None)],
         denied: vec![rule("write", test(0, 3, 2))],
+        granted: Vec::new(),
         ipc: true,
         processes: Some(4),
         trace: true,
@@ -188,4 +190,80 @@ fn version_1_stays_readable_and_has_one_spelling() {
     assert_eq!(Policy::default().to_bytes(), []);
     assert_eq!(Policy::from_bytes(b"\x02"), None);
     assert_eq!(Policy::from_bytes(&sample[..sample.len() - 1]), None);
+}
+
+const BLKGETSIZE64: u64 = 0x8008_1272;
+const BLKDISCARD: u64 = 0x1277;
+
+/// The sample has each call and command of release 081f049.
+#[test]
+fn a_policy_with_no_grant_allows_nothing_that_it_once_did_not() {
+    let forms = ROWS.iter().flat_map(|row| {
+        let unnamed = row.all_forms().filter(|form| !form.optional);
+        unnamed.map(|form| form.name)
+    });
+    let mut forms = Vec::from_iter(forms);
+    forms.sort();
+    let sample = include_str!("samples/unnamed-calls.txt");
+    assert_eq!(forms, Vec::from_iter(sample.split_whitespace()));
+}
+
+#[test]
+fn an_optional_call_or_command_passes_only_if_it_is_named() {
+    let calls = [
+        Call::new(__NR_capget, &[]),
+        Call::new(__NR_ioctl, &[3, BLKGETSIZE64]),
+        Call::new(__NR_ioctl, &[3, BLKDISCARD]),
+        Call::new(__NR_unshare, &[CLONE_NEWUSER.into()]),
+    ];
+    let passing = |granted: &[&'static str], allowed: &[&str], denied: &[&str]| {
+        let rules = |names: &[&str]| names.iter().map(|name| rule(name, None)).collect();
+        let policy = Policy {
+            granted: granted.into(),
+            allowed: rules(allowed),
+            denied: rules(denied),
+            ..Policy::default()
+        };
+        let bytes = policy.to_bytes();
+        calls.map(|call| Policy::from_bytes(&bytes).unwrap().permits(&call))
+    };
+    let grants = ["capget", "ioctl[BLKGETSIZE64]", "unshare"];
+    assert_eq!(passing(&[], &[], &[]), [false; 4]);
+    assert_eq!(passing(&[], &["ioctl"], &[]), [false; 4]);
+    assert_eq!(
+        passing(&[], &["capget", "unshare"], &[]),
+        [true, false, false, false]
+    );
+    assert_eq!(passing(&grants, &[], &[]), [true, true, false, false]);
+    assert_eq!(passing(&grants, &["read"], &[]), [true, true, false, false]);
+    assert_eq!(
+        passing(&grants, &[], &["ioctl"]),
+        [true, false, false, false]
+    );
+}
+
+#[test]
+fn a_grant_that_could_have_no_effect_is_refused() {
+    for grant in [
+        "capget",
+        "keyctl",
+        "keyctl[KEYCTL_READ]",
+        "setsockopt[SO_ATTACH_FILTER]",
+    ] {
+        assert_eq!(check_grant(grant), Ok(()));
+    }
+    for (grant, cause) in [
+        ("capgte", "not a call"),
+        ("read", "needs no grant"),
+        ("ioctl[TCGETS]", "needs no grant"),
+        ("ioctl", "name one command"),
+        ("ioctl[NONE]", "no command"),
+        ("capget[capget]", "no commands"),
+        ("ioctl[TIOCSTI]", "can never"),
+        ("mount", "can never"),
+        ("settimeofday", "can never"),
+    ] {
+        let error = check_grant(grant).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
 }

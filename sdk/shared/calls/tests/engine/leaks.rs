@@ -1,7 +1,9 @@
 //! Linux gets only the bytes that it would have read.
 
 use linux_raw_sys::general::*;
+use linux_raw_sys::ioctl::{SIOCGIFCONF, SIOCSIFMTU};
 use linux_raw_sys::net::{SCM_RIGHTS, SOL_SOCKET};
+use linux_raw_sys::prctl::{PR_SET_NAME, PR_SET_NO_NEW_PRIVS};
 use veil_calls::Memory;
 
 use crate::rig::{Program, SECRET, pair, words};
@@ -82,6 +84,41 @@ fn padding_and_unread_fields_stay_inside() {
             __NR_rt_sigqueueinfo,
             &[1, 1, sparse(128, &[(0, &[0; 12]), (16, &[0; 16])])],
         ),
+        (
+            __NR_adjtimex,
+            &[sparse(208, &[(0, &[2, 0, 0, 0]), (16, &[0; 8])])],
+        ),
+        (
+            __NR_prctl,
+            &[PR_SET_NAME.into(), sparse(16, &[(0, &[b'n'; 15])])],
+        ),
+        (__NR_prctl, &[PR_SET_NO_NEW_PRIVS.into(), 1, garbage]),
+        (__NR_capget, &[program.words(&[0x2008_0522]), unwritten]),
+        (
+            __NR_capset,
+            &[program.words(&[0x1998_0330]), sparse(24, &[(0, &[0; 12])])],
+        ),
+        (
+            __NR_name_to_handle_at,
+            &[0, path, sparse(136, &[(0, &[128, 0, 0, 0])]), unwritten],
+        ),
+        (
+            __NR_ioctl,
+            &[
+                3,
+                SIOCSIFMTU.into(),
+                sparse(40, &[(0, b"lo\0"), (16, &[0; 4])]),
+            ],
+        ),
+        (
+            __NR_ioctl,
+            &[
+                3,
+                SIOCGIFCONF.into(),
+                sparse(16, &[(0, &[80, 0, 0, 0]), (8, &words(&[unwritten]))]),
+            ],
+        ),
+        (__NR_setsockopt, &[3, 999, 1, unwritten, 8]),
         (__NR_execve, &[path, program.words(&[path, path, 0]), 0]),
     ];
     for (number, args) in cases {

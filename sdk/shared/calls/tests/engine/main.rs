@@ -2,8 +2,10 @@
 
 #![allow(non_upper_case_globals, reason = "Linux's names")]
 
+mod coverage;
 mod leaks;
 mod lies;
+mod records;
 mod rig;
 mod table;
 mod transfers;

@@ -2,18 +2,12 @@
 
 use linux_raw_sys::general::*;
 use veil_calls::table::{self, Arg, Forms, ROWS};
-use veil_calls::{Blocking, Call, INSIDE, Memory, Trace};
+use veil_calls::{Blocking, Call, Memory, Trace};
 
 use crate::rig::{PROGRAM, PROGRAM_SIZE, Program, WINDOW, WINDOW_SIZE, words};
 
 #[test]
-fn there_are_enough_rows_and_an_unknown_call_is_not_forwarded() {
-    assert!(ROWS.len() >= 150);
-    assert!(
-        INSIDE
-            .iter()
-            .all(|inside| table::lookup(inside.0.into()).is_none())
-    );
+fn an_unknown_call_is_not_forwarded() {
     for number in [__NR_ptrace, 9999] {
         assert_eq!(
             Program::new().call(number, &[], |_, _| unreachable!()),
@@ -38,7 +32,10 @@ fn odd_value(random: &mut fastrand::Rng) -> u64 {
 fn whatever_program_and_kernel_do_pointers_stay_in_the_window_and_nothing_panics() {
     let mut random = fastrand::Rng::with_seed(1);
     let program = Program::new();
-    for row in ROWS.iter().cycle().take(60 * ROWS.len()) {
+    let once_for_each_form = ROWS
+        .iter()
+        .flat_map(|row| row.all_forms().map(move |_| row));
+    for row in once_for_each_form.flat_map(|row| [row; 40]) {
         program.write(PROGRAM, &words(&[(); 80].map(|()| odd_value(&mut random))));
         let mut args = [(); 6].map(|()| odd_value(&mut random));
         if let Forms::ByCommand { cases, .. } = row.forms {
@@ -52,14 +49,19 @@ fn whatever_program_and_kernel_do_pointers_stay_in_the_window_and_nothing_panics
             }
         }
         let _ = program.call(row.number.into(), &args, |call, shared| {
-            let form = table::lookup(call.number)
-                .unwrap()
-                .form(&call.args)
-                .unwrap();
-            for (kind, value) in form.args.iter().zip(call.args) {
+            // The engine also asks about a command that does not exist.
+            let kinds = match (table::form_of(call), call.number as u32) {
+                (Some(form), _) => form.args,
+                (None, number) if number == __NR_fcntl => &[Arg::Fd, Arg::Int, Arg::Unused],
+                (None, number) if number == __NR_setsockopt => {
+                    &[Arg::Fd, Arg::Int, Arg::Int, Arg::Body, Arg::Int]
+                }
+                (None, _) => &[Arg::Fd, Arg::Int, Arg::Int, Arg::Body, Arg::Length],
+            };
+            for (kind, value) in kinds.iter().zip(call.args) {
                 let is_number = matches!(
                     kind,
-                    Arg::Int | Arg::Uint | Arg::Flags | Arg::Long | Arg::Fd
+                    Arg::Int | Arg::Uint | Arg::Flags | Arg::Long | Arg::Fd | Arg::Reserved
                 );
                 let in_window = (WINDOW..=WINDOW + WINDOW_SIZE as u64).contains(&value);
                 assert!(

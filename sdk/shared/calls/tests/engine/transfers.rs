@@ -2,10 +2,10 @@
 
 use linux_raw_sys::errno::{EAGAIN, EFAULT, EINTR, EMSGSIZE};
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::{MSG_WAITALL, SOCK_DGRAM, SOCK_STREAM};
+use linux_raw_sys::net::{MSG_TRUNC, MSG_WAITALL, SO_TYPE, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use veil_calls::Call;
 
-use crate::rig::{PROGRAM, PROGRAM_SIZE, Program, Shared, WINDOW, WINDOW_SIZE};
+use crate::rig::{PROGRAM, PROGRAM_SIZE, Program, SECRET, Shared, WINDOW, WINDOW_SIZE};
 
 const SIZE: usize = 3 * WINDOW_SIZE + 5;
 
@@ -128,4 +128,31 @@ fn linux_faults_where_the_program_would() {
     }
     let claimed = Program::new().call(__NR_read, &[3, near_the_end, 100], |_, _| 4);
     assert_eq!(claimed, Ok(error(EFAULT)));
+}
+
+#[test]
+fn what_tcp_discards_is_not_copied() {
+    const TCP: u32 = 6;
+    let first_byte = |kind: u32, protocol: u32| {
+        let program = Program::new();
+        let args = [3, PROGRAM, 4, MSG_TRUNC.into()];
+        let result = program.call(__NR_recvfrom, &args, |call, shared| {
+            if call.number == __NR_recvfrom.into() {
+                shared.put(call.args[1], b"data");
+                return 4;
+            }
+            let value = if call.args[2] == SO_TYPE.into() {
+                kind
+            } else {
+                protocol
+            };
+            shared.put(call.args[3], &value.to_le_bytes());
+            0
+        });
+        assert_eq!(result, Ok(4));
+        program.at(PROGRAM, 1)[0]
+    };
+    assert_eq!(first_byte(SOCK_STREAM, TCP), SECRET);
+    assert_eq!(first_byte(SOCK_STREAM, 0), b'd');
+    assert_eq!(first_byte(SOCK_RAW, TCP), b'd');
 }

@@ -29,12 +29,9 @@ pub fn check_grant(grant: &str) -> Result<(), String> {
     let (call, command) = parse(grant);
     let row =
         table::named(call).ok_or_else(|| format!("{call:?} is not a call that reaches Linux"))?;
-    let mut forms = row
-        .all_forms()
-        .filter(|form| covers(grant, row, form))
-        .peekable();
+    let forms = || row.all_forms().filter(|form| covers(grant, row, form));
     let optional = row.all_forms().find(|form| form.optional && !form.escapes);
-    match (forms.peek(), command, optional) {
+    match (forms().next(), command, optional) {
         _ if is_always_denied(row.number.into()) => {}
         (None, Some(command), _) => return Err(format!("{call} has no command {command:?}")),
         (None, None, Some(example)) => {
@@ -55,7 +52,7 @@ pub fn check_grant(grant: &str) -> Result<(), String> {
         (_, Some(_), _) if matches!(row.forms, Forms::One(_)) => {
             return Err(format!("{call} has no commands"));
         }
-        _ if forms.any(|form| !form.escapes) => return Ok(()),
+        _ if forms().any(|form| !form.escapes) => return Ok(()),
         _ => {}
     }
     Err(format!(

@@ -2,7 +2,6 @@
 
 use linux_raw_sys::errno::{EBADR, EBUSY};
 use linux_raw_sys::ioctl::*;
-use linux_raw_sys::loop_device::*;
 use linux_raw_sys::net::{AF_INET, SIOCGSTAMPNS_OLD};
 
 use super::form::Arg::*;
@@ -15,11 +14,23 @@ use super::shapes::*;
 use crate::Lie;
 use crate::bytes::u16_at;
 
-// `linux-raw-sys` lacks these.
+// `linux_raw_sys::ioctl` lacks these.
 const FS_IOC_GETFSUUID: u32 = 0x8011_1500;
 const FS_IOC_GETFSSYSFSPATH: u32 = 0x8081_1501;
 const EXT4_IOC_MOVE_EXT: u32 = 0xc028_660f;
 const HDIO_GETGEO: u32 = 0x301;
+const LOOP_SET_FD: u32 = 0x4c00;
+const LOOP_CLR_FD: u32 = 0x4c01;
+const LOOP_SET_STATUS64: u32 = 0x4c04;
+const LOOP_GET_STATUS64: u32 = 0x4c05;
+const LOOP_CHANGE_FD: u32 = 0x4c06;
+const LOOP_SET_CAPACITY: u32 = 0x4c07;
+const LOOP_SET_DIRECT_IO: u32 = 0x4c08;
+const LOOP_SET_BLOCK_SIZE: u32 = 0x4c09;
+const LOOP_CONFIGURE: u32 = 0x4c0a;
+const LOOP_CTL_ADD: u32 = 0x4c80;
+const LOOP_CTL_REMOVE: u32 = 0x4c81;
+const LOOP_CTL_GET_FREE: u32 = 0x4c82;
 const SIOCGSTAMPNS: u32 = SIOCGSTAMPNS_OLD;
 const SIOCOUTQNSD: u32 = 0x894b;
 const SIOCGSKNS: u32 = 0x894c;

@@ -6,7 +6,6 @@
 #include <linux/kcmp.h>
 #include <linux/keyctl.h>
 #include <linux/landlock.h>
-#include <linux/lsm.h>
 #include <linux/mount.h>
 #include <linux/prctl.h>
 #include <linux/quota.h>
@@ -15,6 +14,16 @@
 #include <sched.h>
 #include <sys/timex.h>
 #include <sys/utsname.h>
+
+/* The headers of Linux 6.1 lack these. */
+#define LSM_ATTR_CURRENT 100
+#define LSM_FLAG_SINGLE 1
+#define LSM_ID_APPARMOR 104
+#define LANDLOCK_RULE_NET_PORT 2
+#define FSCONFIG_CMD_CREATE_EXCL 8
+#ifndef PR_GET_MDWE
+#define PR_GET_MDWE 66
+#endif
 
 enum {
 	SYSLOG_ACTION_CLOSE,
@@ -79,6 +88,7 @@ static void options(void)
 	SAME(prctl, PR_SET_IO_FLUSHER, 1);
 	SAME(prctl, PR_GET_IO_FLUSHER);
 	SAME(prctl, PR_GET_MDWE);
+	SAME(prctl, PR_SCHED_CORE, PR_SCHED_CORE_GET, 0, 0, buffer);
 	SAME(prctl, PR_TASK_PERF_EVENTS_DISABLE);
 	SAME(prctl, PR_TASK_PERF_EVENTS_ENABLE);
 }
@@ -247,20 +257,20 @@ static void handles(void)
 
 static void list_mounts(void)
 {
-	struct mnt_id_req request = { MNT_ID_REQ_SIZE_VER0, 0, LSMT_ROOT };
-	struct statmount *status = (void *)buffer;
-	long ids[99];
-	int count = SAME(listmount, &request, ids, 99, 0);
+	enum { TYPE = 9, MOUNT_POINT = 27, STRINGS = 512 };
+	/* Its size, a mount (the root), and the bits of the fields that are wanted. */
+	long request[] = { 24, -1, 0 }, ids[99];
+	int count = SAME(listmount, request, ids, 99, 0), *fields = (int *)buffer;
 
-	SAME(listmount, &request, fresh(), 1, 0);
+	SAME(listmount, request, fresh(), 1, 0);
 	FOOTPRINT();
 	SAME(listmount, BAD, ids, 99, 0);
-	request.mnt_id = ids[count - 1];
-	request.param = STATMOUNT_FS_TYPE | STATMOUNT_MNT_POINT;
-	SAME(statmount, &request, fresh(), sizeof(buffer), 0);
-	printf("  %s on %s\n", status->str + status->fs_type, status->str + status->mnt_point);
+	request[1] = ids[count - 1];
+	request[2] = 0x30;
+	SAME(statmount, AT_EDGE(request), fresh(), sizeof(buffer), 0);
+	printf("  %s on %s\n", buffer + STRINGS + fields[TYPE], buffer + STRINGS + fields[MOUNT_POINT]);
 	FOOTPRINT();
-	SAME(statmount, &request, buffer, sizeof(*status), 0);
+	SAME(statmount, request, buffer, STRINGS, 0);
 }
 
 #define QUOTA(command)                                                                          \

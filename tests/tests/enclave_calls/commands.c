@@ -9,7 +9,7 @@
 #include <asm/termbits.h>
 #include <linux/blkpg.h>
 #include <linux/blkzoned.h>
-#include <linux/ext4.h>
+#include <linux/ethtool.h>
 #include <linux/fiemap.h>
 #include <linux/filter.h>
 #include <linux/fs.h>
@@ -25,10 +25,38 @@
 #include <linux/rtc.h>
 #include <linux/serial.h>
 #include <linux/sockios.h>
+#include <linux/vm_sockets.h>
+#include <linux/watchdog.h>
 #include <sys/msg.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
 #include <sys/sysmacros.h>
+
+/* The headers of Linux 6.1 lack these. */
+#define EXT4_IOC_GETVERSION _IOR('f', 3, long)
+#define EXT4_IOC_SETVERSION _IOW('f', 4, long)
+#define EXT4_IOC_GROUP_EXTEND _IOW('f', 7, long)
+#define EXT4_IOC_ALLOC_DA_BLKS _IO('f', 12)
+#define EXT4_IOC_MOVE_EXT _IOWR('f', 15, char[40])
+#define EXT4_IOC_RESIZE_FS _IOW('f', 16, long)
+#define EXT4_IOC_PRECACHE_EXTENTS _IO('f', 18)
+#define EXT4_IOC_GET_ES_CACHE _IOWR('f', 42, struct fiemap)
+#define EXT4_IOC_GETFSUUID _IOR('f', 44, long)
+#define EXT4_IOC_SETFSUUID _IOW('f', 44, long)
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77
+#endif
+#ifndef FS_IOC_GETFSUUID
+#define FS_IOC_GETFSUUID _IOR(0x15, 0, char[17])
+#define FS_IOC_GETFSSYSFSPATH _IOR(0x15, 1, char[129])
+#endif
+#ifndef NS_GET_MNTNS_ID
+#define NS_GET_MNTNS_ID _IOR(NSIO, 5, long)
+#define NS_GET_PID_FROM_PIDNS _IOR(NSIO, 6, int)
+#define NS_GET_TGID_FROM_PIDNS _IOR(NSIO, 7, int)
+#define NS_GET_PID_IN_PIDNS _IOR(NSIO, 8, int)
+#define NS_GET_TGID_IN_PIDNS _IOR(NSIO, 9, int)
+#endif
 
 #define IOCTL(fd, name, command, argument) \
 	NOTE(0, "ioctl", SYS_ioctl, #fd ", " name, fd, command, argument)
@@ -61,6 +89,7 @@ static void file_commands(int file)
 	SAME(ioctl, file, FS_IOC_FIEMAP, map);
 	SHOW(map->fm_extents[0].fe_length);
 	FOOTPRINT();
+	SAME(ioctl, file, EXT4_IOC_GET_ES_CACHE, map);
 	memset(fresh(), 0, sizeof(*space));
 	space->fmh_count = 2;
 	memset(&space->fmh_keys[1], 0xff, offsetof(struct fsmap, fmr_length));
@@ -71,7 +100,7 @@ static void file_commands(int file)
 	SAME(ioctl, file, FIDEDUPERANGE, same);
 	SAME(ioctl, other, FICLONE, file);
 	SETS(other, FICLONERANGE, (struct file_clone_range){ file });
-	SETS(file, EXT4_IOC_MOVE_EXT, (struct move_extent){ 0, CLOSED });
+	SETS(file, EXT4_IOC_MOVE_EXT, (int[10]){ 0, CLOSED });
 	SAME(ioctl, file, FIBMAP, &block);
 	SHOW(block != 0);
 	GETS(file, FIOQSIZE), GETS(file, FIGETBSZ);
@@ -89,6 +118,10 @@ static void file_commands(int file)
 	SETS(file, FS_IOC_SETFSLABEL, (char[FSLABEL_MAX]){ "label" });
 	SAME(ioctl, file, FS_IOC_GETFSLABEL, fresh());
 	puts(buffer);
+	SETS(file, EXT4_IOC_SETFSUUID, (int[]){ 16, 0, 1, 2, 3, 4 });
+	*(long *)fresh() = 0;
+	for (int round = 0; round < 2; round++)
+		SAME(ioctl, file, EXT4_IOC_GETFSUUID, buffer), BYTES(buffer, 28);
 	GETS(file, FS_IOC_GETFSUUID), GETS(file, FS_IOC_GETFSSYSFSPATH);
 	SETS(file, EXT4_IOC_GROUP_EXTEND, (int){ 1 }), SETS(file, EXT4_IOC_RESIZE_FS, (long){ 1 });
 
@@ -182,12 +215,12 @@ static void terminal_commands(void)
 {
 	int master = open("/dev/ptmx", O_RDWR | O_NOCTTY), line;
 	struct termios locked = { 0 };
-	struct termio modes;
+	short modes[9];
 
 	GETS(master, TIOCGPTLCK), SETS(master, TIOCSPTLCK, (int){ 0 });
 	line = syscall(SYS_ioctl, master, TIOCGPTPEER, O_RDWR | O_NOCTTY);
-	SAME(ioctl, line, TCGETA, &modes);
-	modes.c_lflag = 0;
+	SAME(ioctl, line, TCGETA, modes);
+	modes[3] = 0;
 	SETS(line, TCSETA, modes), SETS(line, TCSETAW, modes), SETS(line, TCSETAF, modes);
 	GETS(line, TCGETA);
 	DOES(line, TCSBRKP), DOES(line, TIOCSBRK), DOES(line, TIOCCBRK);
@@ -269,6 +302,10 @@ static void socket_options(int fd)
 	BYTES(buffer, 8);
 	SAME(setsockopt, fd, SOL_IP, IP_MSFILTER, memset(buffer, 0, 20), 20);
 
+	socketpair(AF_UNIX, SOCK_STREAM, 0, (int *)buffer);
+	SAME(getsockopt, *(int *)buffer, SOL_SOCKET, SO_PEERPIDFD, &value, &length);
+	SHOW(value * 10 + fcntl(value, F_GETFD));
+
 	/* The error for an unknown option depends on the socket. */
 	for (int *each = (int[]){ fd, local, 1, CLOSED, -1 }; *each >= 0; each++) {
 		SAME(setsockopt, *each, 999, 1, &value, 4);
@@ -335,9 +372,20 @@ void devices(void)
 	SETS(random, RNDADDENTROPY, (int[]){ 0, 4, 7 }), DOES(random, RNDRESEEDCRNG);
 	SAME(ioctl, tunnel, TUNSETIFF, &tap);
 	puts(tap.ifr_name);
+	*(int *)(named(tap.ifr_name)->ifr_data = buffer + 64) = ETHTOOL_GDRVINFO;
+	SAME(ioctl, fd, SIOCETHTOOL, buffer);
+	BYTES(buffer + 64, written() - 64);
+	buffer[67] = 0x7e;
+	SAME(ioctl, fd, SIOCETHTOOL, buffer);
 	GETS(tunnel, TUNGETIFF), GETS(tunnel, TUNGETFEATURES), DOES(tunnel, TUNSETPERSIST);
 	DOES(tunnel, TUNSETOWNER), DOES(tunnel, TUNSETGROUP), DOES(tunnel, TUNSETOFFLOAD);
 	FILLS(rtc, RTC_RD_TIME), FILLS(rtc, RTC_WKALM_RD), DOES(rtc, RTC_UIE_ON), DOES(rtc, RTC_UIE_OFF);
 	SETS(rtc, RTC_SET_TIME, (struct rtc_time){ -1 });
 	SETS(rtc, RTC_WKALM_SET, (struct rtc_wkalrm){ .time = { -1 } });
+	GETS(open("/dev/vsock", O_RDONLY), IOCTL_VM_SOCKETS_GET_LOCAL_CID);
+	/* Opening a watchdog would arm it. */
+	GETS(fd, WDIOC_GETSUPPORT), GETS(fd, WDIOC_GETSTATUS), GETS(fd, WDIOC_GETBOOTSTATUS);
+	GETS(fd, WDIOC_GETTIMEOUT), GETS(fd, WDIOC_GETPRETIMEOUT), GETS(fd, WDIOC_GETTIMELEFT);
+	SETS(fd, WDIOC_SETTIMEOUT, (int){ 9 }), SETS(fd, WDIOC_SETPRETIMEOUT, (int){ 9 });
+	SETS(fd, WDIOC_SETOPTIONS, (int){ 0 }), DOES(fd, WDIOC_KEEPALIVE);
 }

@@ -38,7 +38,7 @@ fn a_confined_program_has_only_the_optional_calls_that_are_granted() {
     let of_another = run(&vm, &grants, "priority_of_init");
     assert_eq!(of_another.success(), "Operation not permitted\n");
     assert_eq!(run(&vm, "", "priority_of_init").success(), "done\n");
-    run(&vm, &confined("grant = ['mount']"), "mount").ends_with(125, "can never");
+    run(&vm, &confined("grant = ['mount']"), "mount").ends_with(126, "can never");
 }
 
 #[test]

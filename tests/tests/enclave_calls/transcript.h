@@ -23,6 +23,9 @@
 #ifndef SYS_cachestat
 #define SYS_cachestat 451
 #endif
+#ifndef SYS_process_mrelease
+#define SYS_process_mrelease 448
+#endif
 #ifndef SYS_quotactl_fd
 #define SYS_quotactl_fd 443
 #endif

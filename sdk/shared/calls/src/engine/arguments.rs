@@ -26,7 +26,7 @@ pub fn send(
         Arg::Path | Arg::Text => lists::send_text(frame, address, PATH_MAX as usize),
         Arg::ShortText(limit) => lists::send_text(frame, address, limit.into()),
         Arg::TextOut(_) => lists::expect_text(frame, address),
-        Arg::Record(record) => records::send(frame, request, staged, record, address),
+        Arg::Record(record) => records::send(frame, request, staged, record, address)?,
         Arg::TextList => lists::send_texts(frame, address)?,
         Arg::In(shape) | Arg::InOut(shape) | Arg::Countdown(shape) => {
             frame.send_shape(shape, address)

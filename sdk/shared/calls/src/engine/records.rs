@@ -1,6 +1,8 @@
 //! Structures with a head and a body.
 
-use super::frame::{BufferCopy, FAULT, Outcome, Staging, in_user};
+use linux_raw_sys::errno::EOPNOTSUPP;
+
+use super::frame::{BufferCopy, FAULT, Outcome, Staging, Stop, in_user};
 use super::{Request, Staged};
 use crate::Lie;
 use crate::bytes::u64_at;
@@ -22,7 +24,7 @@ pub fn send(
     staged: &mut Staged,
     record: &Record,
     address: u64,
-) -> BufferCopy {
+) -> Outcome<BufferCopy> {
     let head = &mut [0; MAX_SIZE][..record.head.size];
     let is_readable = address != 0 && frame.read_into(address, head);
     let room = if is_readable { (record.room)(head) } else { 0 };
@@ -32,6 +34,13 @@ pub fn send(
         Place::Argument(index) => (request.args[usize::from(index)], 0),
     };
     let copy = send_body(frame, body_at, lead, room, room.min(record.read));
+    if let Some((command, copy)) = record.command.zip(copy.filter(|_| is_readable)) {
+        if frame.read(body_at) != Some(command.to_le_bytes()) {
+            return Err(Stop::Error(EOPNOTSUPP));
+        }
+        // Another thread may have changed it after it was copied.
+        frame.window.put(copy.offset, &command.to_le_bytes());
+    }
     let slot = copy.unwrap_or(frame.bad(body_at));
     staged.body = Body {
         address: body_at,
@@ -42,21 +51,21 @@ pub fn send(
     match record.place {
         Place::AfterHead if is_readable && copy.is_some() => {
             frame.window.put(slot.offset - lead, head);
-            return BufferCopy {
+            return Ok(BufferCopy {
                 pointer: slot.pointer - lead as u64,
                 offset: slot.offset - lead,
                 valid: lead,
-            };
+            });
         }
-        Place::AfterHead => return frame.bad(address),
+        Place::AfterHead => return Ok(frame.bad(address)),
         Place::Pointer(offset) => head[offset..][..8].copy_from_slice(&slot.pointer.to_le_bytes()),
         Place::Argument(index) => staged.set(index.into(), slot),
     }
-    if is_readable {
+    Ok(if is_readable {
         frame.put(head)
     } else {
         frame.bad(address)
-    }
+    })
 }
 
 /// Makes `room` with `lead` bytes to spare before it, and copies the first `sent` bytes there.

@@ -18,6 +18,8 @@ use crate::bytes::u16_at;
 const FS_IOC_GETFSUUID: u32 = 0x8011_1500;
 const FS_IOC_GETFSSYSFSPATH: u32 = 0x8081_1501;
 const EXT4_IOC_MOVE_EXT: u32 = 0xc028_660f;
+const EXT4_IOC_GETFSUUID: u32 = 0x8008_662c;
+const EXT4_IOC_SETFSUUID: u32 = 0x4008_662c;
 const HDIO_GETGEO: u32 = 0x301;
 const LOOP_SET_FD: u32 = 0x4c00;
 const LOOP_CLR_FD: u32 = 0x4c01;
@@ -32,6 +34,7 @@ const LOOP_CTL_ADD: u32 = 0x4c80;
 const LOOP_CTL_REMOVE: u32 = 0x4c81;
 const LOOP_CTL_GET_FREE: u32 = 0x4c82;
 const SIOCGSTAMPNS: u32 = SIOCGSTAMPNS_OLD;
+const SIOCETHTOOL: u32 = 0x8946;
 const SIOCOUTQNSD: u32 = 0x894b;
 const SIOCGSKNS: u32 = 0x894c;
 const NS_GET_MNTNS_ID: u32 = 0x8008_b705;
@@ -86,7 +89,7 @@ const fn ifreq_in<const SIZE: usize>() -> Shape {
 macro_rules! ifreq_out {
     ($size:literal) => {
         Shape {
-            unwritten: &[0..16, 16 + $size..40],
+            unwritten: &[0..15, 16 + $size..40],
             ..ifreq_in::<0>()
         }
     };
@@ -162,6 +165,7 @@ cases! { IOCTL:
     FS_IOC_FSGETXATTR(Fd, Flags, Out(&FSXATTR)) -> Zero;
     FS_IOC_FSSETXATTR(Fd, Flags, In(&FSXATTR)) -> Zero;
     FS_IOC_FIEMAP(Fd, Flags, Record(&EXTENT_MAP)) -> Zero, waits(Yes), answers_with(EBADR);
+    EXT4_IOC_GET_ES_CACHE(Fd, Flags, Record(&EXTENT_MAP)) -> Zero, waits(Yes), answers_with(EBADR);
     EXT4_IOC_GETVERSION(Fd, Flags, Out(&INT)) -> Zero;
     EXT4_IOC_SETVERSION(Fd, Flags, In(&INT)) -> Zero;
     EXT4_IOC_ALLOC_DA_BLKS(Fd, Flags) -> Zero, waits(Yes);
@@ -177,6 +181,8 @@ cases! { IOCTL:
     FS_IOC_GETFSUUID(Fd, Flags, Out(&counted_name::<16>())) -> Zero;
     FS_IOC_GETFSSYSFSPATH(Fd, Flags, Out(&counted_name::<128>())) -> Zero;
     FS_IOC_GETFSMAP(Fd, Flags, Record(&SPACE_MAP)) -> Zero, waits(Yes);
+    EXT4_IOC_GETFSUUID(Fd, Flags, Record(&UUID_OUT)) -> Zero;
+    EXT4_IOC_SETFSUUID(Fd, Flags, Record(&UUID_IN)) -> Zero, waits(Yes);
     EXT4_IOC_GROUP_EXTEND(Fd, Flags, In(&INT)) -> Zero, waits(Yes);
     EXT4_IOC_RESIZE_FS(Fd, Flags, In(&LONG)) -> Zero, waits(Yes);
 
@@ -286,6 +292,8 @@ cases! { IOCTL:
     SIOCSIFHWBROADCAST(Fd, Flags, In(&ifreq_in::<16>())) -> Zero;
     SIOCADDMULTI(Fd, Flags, In(&ifreq_in::<16>())) -> Zero;
     SIOCDELMULTI(Fd, Flags, In(&ifreq_in::<16>())) -> Zero;
+    SIOCETHTOOL(Fd, Flags, Record(&DRIVER_INFO)) -> Zero;
+    IOCTL_VM_SOCKETS_GET_LOCAL_CID(Fd, Flags, Out(&INT)) -> Zero;
     TUNSETIFF(Fd, Flags, InOut(&IFREQ_TUNNEL)) -> Zero;
     TUNGETIFF(Fd, Flags, Out(&checked(40, is_named))) -> Zero;
     TUNGETFEATURES(Fd, Flags, Out(&INT)) -> Zero;
@@ -305,7 +313,7 @@ cases! { IOCTL:
     NS_GET_PID_IN_PIDNS(Fd, Flags, Int) -> Natural;
     NS_GET_TGID_IN_PIDNS(Fd, Flags, Int) -> Natural;
 
-    // Linux's random numbers, and the real-time clock
+    // Linux's random numbers, the real-time clock and watchdogs
     RNDGETENTCNT(Fd, Flags, Out(&INT)) -> Zero;
     RNDADDTOENTCNT(Fd, Flags, In(&INT)) -> Zero;
     RNDADDENTROPY(Fd, Flags, Record(&ENTROPY)) -> Zero;
@@ -316,4 +324,14 @@ cases! { IOCTL:
     RTC_UIE_OFF(Fd, Flags) -> Zero;
     RTC_WKALM_RD(Fd, Flags, Out(&RTC_ALARM)) -> Zero;
     RTC_WKALM_SET(Fd, Flags, In(&RTC_ALARM)) -> Zero;
+    WDIOC_GETSUPPORT(Fd, Flags, Out(&plain(40))) -> Zero;
+    WDIOC_GETSTATUS(Fd, Flags, Out(&INT)) -> Zero;
+    WDIOC_GETBOOTSTATUS(Fd, Flags, Out(&INT)) -> Zero;
+    WDIOC_GETTIMEOUT(Fd, Flags, Out(&INT)) -> Zero;
+    WDIOC_GETPRETIMEOUT(Fd, Flags, Out(&INT)) -> Zero;
+    WDIOC_GETTIMELEFT(Fd, Flags, Out(&INT)) -> Zero;
+    WDIOC_SETTIMEOUT(Fd, Flags, InOut(&INT)) -> Zero;
+    WDIOC_SETPRETIMEOUT(Fd, Flags, In(&INT)) -> Zero;
+    WDIOC_SETOPTIONS(Fd, Flags, In(&INT)) -> Zero;
+    WDIOC_KEEPALIVE(Fd, Flags) -> Zero;
 }

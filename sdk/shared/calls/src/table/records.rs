@@ -7,7 +7,7 @@ use linux_raw_sys::general::{
 };
 
 use super::form::Index;
-use super::shapes::{INT, LONG, Shape, keep_only, plain, scrubbed};
+use super::shapes::{INT, LONG, Shape, end_at_nul, keep_only, plain, scrubbed};
 use crate::bytes::{u16_at, u32_at};
 
 #[derive(Debug)]
@@ -20,6 +20,8 @@ pub struct Record {
     pub room: fn(&[u8]) -> usize,
     /// Linux reads no more of the body than this.
     pub read: usize,
+    /// The body starts with a command, and only this one has a known size. Others get `EOPNOTSUPP`.
+    pub command: Option<u32>,
     /// How much of the body Linux has written, by the head that it left and by the room.
     pub written: fn(&[u8], usize) -> usize,
 }
@@ -40,6 +42,7 @@ const fn input(head: &'static Shape, place: Place, room: fn(&[u8]) -> usize) -> 
         place,
         room,
         read: usize::MAX,
+        command: None,
         written: |_, _| 0,
     }
 }
@@ -57,6 +60,7 @@ const fn output(
         place,
         room,
         read: 0,
+        command: None,
         written,
     }
 }
@@ -157,6 +161,28 @@ pub const INTERFACES: Record = output(
     first_word,
     all_of_first_word,
 );
+
+/// `ETHTOOL_GDRVINFO`, by which `ip` tells what kind an interface is of.
+pub const DRIVER_INFO: Record = Record {
+    read: 4,
+    command: Some(3),
+    ..output(
+        &scrubbed(40, |head| {
+            head[15..].fill(0);
+            end_at_nul(head);
+        }),
+        0..0,
+        Place::Pointer(16),
+        |_| 196,
+        |_, room| room,
+    )
+};
+
+fn uuid_size(head: &[u8]) -> usize {
+    if u32_at(head, 0) < 16 { 0 } else { 16 }
+}
+pub const UUID_IN: Record = input(&LONG, Place::AfterHead, uuid_size);
+pub const UUID_OUT: Record = output(&LONG, 0..4, Place::AfterHead, uuid_size, |_, room| room);
 
 /// With no room for extents, Linux only counts them.
 pub const EXTENT_MAP: Record = output(

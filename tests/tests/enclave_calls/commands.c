@@ -351,7 +351,7 @@ void devices(void)
 {
 	int random = open("/dev/random", O_WRONLY), path = open(".", O_PATH), fd;
 	/* Where the guest has no such device, only the errors are compared. */
-	int tunnel = open("/dev/net/tun", O_RDWR), rtc = open("/dev/rtc0", O_RDONLY);
+	int rtc = open("/dev/rtc0", O_RDONLY), tunnel;
 	struct ifreq tap = { .ifr_name = "tap%d", .ifr_flags = IFF_TAP };
 
 	if (SAME(unshare, CLONE_NEWNET | CLONE_NEWIPC))
@@ -370,6 +370,7 @@ void devices(void)
 
 	FILLS(random, RNDGETENTCNT), SETS(random, RNDADDTOENTCNT, (int){ -1 });
 	SETS(random, RNDADDENTROPY, (int[]){ 0, 4, 7 }), DOES(random, RNDRESEEDCRNG);
+	tunnel = open("/dev/net/tun", O_RDWR);
 	SAME(ioctl, tunnel, TUNSETIFF, &tap);
 	puts(tap.ifr_name);
 	*(int *)(named(tap.ifr_name)->ifr_data = buffer + 64) = ETHTOOL_GDRVINFO;

@@ -17,6 +17,8 @@
 //! RAX, and is one of the `ERROR_` values if negative. RDI, RSI and R10 may change. An operation
 //! that needs memory waits until Linux gives some.
 
+use core::ops::Range;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -65,6 +67,15 @@ pub const OP_END: u64 = 4;
 /// Makes a copy of the enclave as it is at one instant, with a copy of this thread alone. Gives 0
 /// in the original and 1 in the copy. Linux learns of it before either goes on.
 pub const OP_FORK: u64 = 5;
+/// Moves the entries of RSI pages from RDI to RDX, and leaves the old place unmapped. The two ranges
+/// must not overlap. It copies no page, and whatever was at the new place is unmapped.
+pub const OP_MOVE: u64 = 6;
+/// Returns how many [`MAP_ALIAS`] entries, in all the family, show the page of [`FAMILY`] at RDI. The
+/// entries of an enclave that Linux has destroyed do not count.
+pub const OP_HOLDERS: u64 = 7;
+
+/// Where [`MAP_FAMILY`] goes. An enclave and all its forks are a *family*.
+pub const FAMILY: Range<u64> = 0x7f80_0000_0000..super::ADDRESS_END;
 
 /// Nothing: the pages are unmapped.
 pub const MAP_NONE: u64 = 0;
@@ -75,6 +86,15 @@ pub const MAP_SHARED: u64 = 2 << 8;
 /// The Linux process's own memory, from the address in R10 on. Linux can read and change it at any
 /// time. It is never executable.
 pub const MAP_OUTSIDE: u64 = 3 << 8;
+/// Makes all of [`FAMILY`], which must be unmapped, one zeroed and writable area for this enclave and
+/// its later forks. They share its page tables, so all see a page whoever touches it first. It is
+/// never evicted. [`MAP_NONE`] within it zeroes those pages for all, and frees them. A vault has none.
+pub const MAP_FAMILY: u64 = 4 << 8;
+/// The pages of [`FAMILY`] from the address in R10 on. They get frames at once. Only unmapped entries
+/// are filled. An entry keeps its frame if the area lets go of it.
+pub const MAP_ALIAS: u64 = 5 << 8;
+/// Like [`MAP_ALIAS`], but the first write makes the page a private copy.
+pub const MAP_COPY: u64 = 6 << 8;
 
 /// From here on the service answers. RDI is the address of a private, writable page, which holds
 /// the request at its start and gets the reply there. The result is the size of the reply.

@@ -16,6 +16,8 @@ pub const IOCTL_ENC_START: u32 = ioctl::<EncStart>(0x12);
 /// thread that is running or is not this enclave's. An enclave belongs to the address space that
 /// first runs it; others get `EPERM`.
 pub const IOCTL_ENC_RUN: u32 = ioctl::<EncRun>(0x13);
+/// The same, for an [`EncRun`] that ends before `busy`.
+pub const IOCTL_ENC_RUN_SHORT: u32 = ioctl::<[u64; 6]>(0x13);
 /// Relays a message of a vault's client. Fails with `EAGAIN` while there is no answer.
 pub const IOCTL_ENC_CLIENT: u32 = ioctl::<EncClient>(0x14);
 /// Holds the enclave and its later forks to limits. A second one fails with `EEXIST`, and one after
@@ -64,6 +66,10 @@ pub struct EncRun {
     pub exit: u64,
     pub value: u64,
     pub file: u64,
+    /// 0, or the address of a `u32`. While that is not zero the thread holds a lock that its family
+    /// needs. So for up to 2 s no signal stops it, not even SIGKILL, and it may have 1 MiB more than
+    /// its limits allow. If it went over `max_pages`, the call fails with `ENOMEM` once the word is zero.
+    pub busy: u64,
 }
 
 /// The enclave has forked. `file` is a new close-on-exec descriptor for the copy, and `value` the
@@ -87,5 +93,7 @@ pub struct EncLimit {
     pub lendable: u64,
     pub lendable_size: u64,
     /// Unless 0: a call fails with `ENOMEM` if the enclave needs more frames and evicted pages.
+    /// It may copy the pages that its living forks share on top of that, but a family never has more
+    /// than the sum of its limits.
     pub max_pages: u64,
 }

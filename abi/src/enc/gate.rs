@@ -43,8 +43,14 @@ pub const EXIT_NEEDS_PAGE: u64 = 5;
 pub const EXIT_NEEDS_LOAN: u64 = 6;
 /// The thread has a request for the service: `ENC_SERVE`.
 pub const EXIT_NEEDS_SERVICE: u64 = 7;
-/// The thread asks to fork: `ENC_FORK`, or `ENC_DECLINE`.
+/// The thread asks to fork: `ENC_FORK`, or `ENC_DECLINE`. The copy will need as many page tables as
+/// the first detail says.
 pub const EXIT_NEEDS_FORK: u64 = 8;
+/// The thread is moving pages that are lent, from the first detail up to the second: `ENC_RECALL`.
+pub const EXIT_NEEDS_RECALL: u64 = 9;
+/// The pool has gained as many frames as the first detail says, which other members of the family
+/// may have paid for: `ENC_SHRINK`.
+pub const EXIT_HAS_SPARES: u64 = 10;
 
 /// All of RAM, at this offset.
 pub const DIRECT_MAP: u64 = 0xffff_8000_0000_0000;

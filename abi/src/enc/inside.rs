@@ -68,11 +68,14 @@ pub const OP_END: u64 = 4;
 /// in the original and 1 in the copy. Linux learns of it before either goes on.
 pub const OP_FORK: u64 = 5;
 /// Moves the entries of RSI pages from RDI to RDX, and leaves the old place unmapped. The two ranges
-/// must not overlap. It copies no page, and whatever was at the new place is unmapped.
+/// must not overlap. It copies no page, and whatever was at the new place is unmapped. A closed
+/// vault can move only private memory.
 pub const OP_MOVE: u64 = 6;
 /// Returns how many [`MAP_ALIAS`] entries, in all the family, show the page of [`FAMILY`] at RDI. The
-/// entries of an enclave that Linux has destroyed do not count.
+/// entries of an enclave that Linux has destroyed do not count. Unwritten [`MAP_COPY`] entries do.
 pub const OP_HOLDERS: u64 = 7;
+/// What the gate leaves in RAX between the steps of an [`OP_MOVE`], with its progress in R10.
+pub const OP_MOVING: u64 = 0x80 | OP_MOVE;
 
 /// Where [`MAP_FAMILY`] goes. An enclave and all its forks are a *family*.
 pub const FAMILY: Range<u64> = 0x7f80_0000_0000..super::ADDRESS_END;
@@ -88,10 +91,12 @@ pub const MAP_SHARED: u64 = 2 << 8;
 pub const MAP_OUTSIDE: u64 = 3 << 8;
 /// Makes all of [`FAMILY`], which must be unmapped, one zeroed and writable area for this enclave and
 /// its later forks. They share its page tables, so all see a page whoever touches it first. It is
-/// never evicted. [`MAP_NONE`] within it zeroes those pages for all, and frees them. A vault has none.
+/// never evicted. [`MAP_NONE`] within it zeroes those pages for all, and frees them. Any other
+/// change that reaches into it is refused. RDI and RSI must name all of it. A vault has none.
 pub const MAP_FAMILY: u64 = 4 << 8;
 /// The pages of [`FAMILY`] from the address in R10 on. They get frames at once. Only unmapped entries
-/// are filled. An entry keeps its frame if the area lets go of it.
+/// are filled. An entry keeps its frame if the area lets go of it. Fails with [`ERROR_FULL`] at a page
+/// that some 65,000 entries show already.
 pub const MAP_ALIAS: u64 = 5 << 8;
 /// Like [`MAP_ALIAS`], but the first write makes the page a private copy.
 pub const MAP_COPY: u64 = 6 << 8;

@@ -63,14 +63,15 @@ pub const ENC_DECLINE: u32 = 6;
 /// Takes a step in copying the enclave into the one at `address`, which is new and empty, for the
 /// thread in `argument`. Here `STATUS_FULL` is about the copy's pool, and `STATUS_BUSY` lasts until
 /// all threads have left. Linux recalls all loans first, and gives the copy the original's evicted
-/// pages. The last reply has the copy's thread.
+/// pages. The last reply has the copy's thread, and in `pages` how many the two share until a write.
 pub const ENC_FORK: u32 = 7;
 /// Gives up to `pages` frames of the pool back, zeroed. Here and at `ENC_DESTROY`, a frame can come
 /// back from another member of a family of forks than the one to which it was donated.
 pub const ENC_SHRINK: u32 = 8;
 /// Evicts up to `pages` that were not used lately, and gives an [`EncPage`] for each. It looks at a
 /// bounded number, and says `incomplete` unless that took it to the end of the address space. A
-/// page can be passed over once.
+/// page can be passed over once. One that a fork still shares takes a frame of the pool. If there is
+/// none, it is passed over too; or with an `argument` of 1 the call stops there, and gives 1 in `pages`.
 pub const ENC_EVICT: u32 = 9;
 /// Takes one [`EncPage`]. `STATUS_BAD_REQUEST` means that the page is not evicted. A wrong one gives
 /// `STATUS_DENIED` and ends the enclave. After any refusal the frame is still Linux's.

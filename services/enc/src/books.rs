@@ -24,9 +24,11 @@ pub struct Books {
     /// The measurement so far, and where the last range in it ended.
     hash: [u8; size_of::<SerializedState<Sha256>>()],
     pub measured_end: u64,
-    /// While it is being forked: the thread that asked, and the number of the copy.
+    /// While it is being forked: the thread that asked, the number of the copy, and how many private
+    /// pages the two share so far.
     pub fork_thread: u64,
     pub fork_copy: u64,
+    pub fork_pages: u64,
     /// How far a fork, a closing or a teardown has come.
     pub cursor: u64,
     pub teardown: u64,

@@ -7,7 +7,7 @@ use p384::ecdsa::{self, VerifyingKey};
 use sha2::{Digest, Sha256};
 use veil_abi::enc::identity::{Identity, Measured, SIGNATURE_MAGIC, Signature};
 use veil_abi::enc::service::{ENC_MAX_FRAMES, ENC_MAX_PAGES, EncReply, EncRequest};
-use veil_abi::enc::{ADDRESS_END, FLAGS_ALL, PROT_ALL};
+use veil_abi::enc::{ADDRESS_END, FLAG_VAULT, FLAGS_ALL, PROT_ALL};
 use veil_service::Error;
 use veil_space::{
     Enclave, Entry, Kind, Memory, Openness, PAGE_SIZE, Phase, Thread, USE_ENCLAVE, range_end,
@@ -35,6 +35,8 @@ impl Enc {
         self.gate.map_gate(self.gate.frame(root));
         let enclave = Enclave::at(self.memory(), handle);
         enclave.root().store(root, Relaxed);
+        let is_vault = flags & FLAG_VAULT != 0;
+        enclave.is_vault().store(is_vault.into(), Relaxed);
 
         let mut books = Books::new_zeroed();
         books.number = self.roster.lock().add(self.memory(), handle);

@@ -9,10 +9,10 @@ use core::sync::atomic::{
 };
 
 use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
-use veil_abi::enc::service::{ENC_MAX_FRAMES, ENC_MAX_PAGES, EncPage, EncReply};
+use veil_abi::enc::service::{ENC_MAX_FRAMES, ENC_MAX_PAGES, EncPage, EncReply, EncRequest};
 use veil_abi::enc::{ADDRESS_END, END_BAD_EVICTED_PAGE, FLAG_VAULT};
 use veil_service::{Error, Host, Reply};
-use veil_space::{Entry, Kind, Openness, Phase, range_end};
+use veil_space::{Entry, Kind, Memory, Openness, Phase, range_end};
 use zerocopy::FromBytes;
 use zeroize::Zeroizing;
 
@@ -28,6 +28,7 @@ const VERSION_LIMIT: u64 = 1 << 52;
 pub struct Pager {
     cipher: Aes256Gcm,
     versions: AtomicU64,
+    evictions: AtomicU64,
 }
 
 impl Pager {
@@ -36,11 +37,12 @@ impl Pager {
         host.fill_random(&mut *key).then(|| Self {
             cipher: Aes256Gcm::new((&*key).into()),
             versions: AtomicU64::new(0),
+            evictions: AtomicU64::new(0),
         })
     }
 
     pub fn evictions(&self) -> u64 {
-        self.versions.load(Relaxed)
+        self.evictions.load(Relaxed)
     }
 
     fn next_version(&self) -> Option<u64> {
@@ -77,47 +79,71 @@ impl Enc {
     pub(crate) fn evict(
         &self,
         enclave: &mut Claimed,
-        pages: u64,
+        request: &EncRequest,
         reply: &mut Reply<'_>,
     ) -> Result<(), Error> {
         if enclave.phase() != Phase::Running || enclave.books.identity.flags & FLAG_VAULT != 0 {
             return reply.push(&EncReply::default());
         }
         let mut chosen = [(0, 0); ENC_MAX_PAGES];
-        let mut frames = Batch::new();
-        let space = enclave.space()?;
-        let hand = &mut enclave.books.clock_hand;
+        let (mut frames, mut shared) = (Batch::new(), Batch::new());
+        let (space, memory) = (enclave.space()?, self.memory());
+        let (hand, mut lacks_frame) = (&mut enclave.books.clock_hand, false);
+        let most = request.pages.min(ENC_MAX_PAGES as u64);
         for _ in 0..SEARCH {
-            if frames.len() as u64 == pages.min(ENC_MAX_PAGES as u64) || *hand >= ADDRESS_END {
+            if frames.len() as u64 == most || *hand >= ADDRESS_END || lacks_frame {
                 break;
             }
             let (page, slot) = next_used(&space, *hand);
             *hand = slot.end(page);
-            if let Entry::Frame {
-                kind: Kind::Private,
+            let Entry::Frame {
+                kind: kind @ (Kind::Private | Kind::Inherited | Kind::Copied),
                 protection,
                 address,
                 ..
             } = slot.get()
-                && slot.cells[0].fetch_and(!Entry::ACCESSED, SeqCst) & Entry::ACCESSED == 0
-                && let Some(version) = self.pager.next_version()
-            {
-                slot.set(Entry::Evicted {
-                    protection,
-                    version,
-                });
-                chosen[frames.len()] = (page, version);
-                frames.push(address);
+            else {
+                continue;
+            };
+            if slot.cells[0].fetch_and(!Entry::ACCESSED, SeqCst) & Entry::ACCESSED != 0 {
+                continue;
             }
+            let Some(version) = self.pager.next_version() else {
+                break;
+            };
+            let frame = if kind == Kind::Private || memory.change_use(address, 1, 0) {
+                address
+            } else if kind == Kind::Copied {
+                // The family's area would keep the frame anyway.
+                continue;
+            } else if let Ok(copy) = space.take_copy_of(address) {
+                shared.push(address);
+                copy
+            } else {
+                if request.argument == 1 {
+                    (*hand, lacks_frame) = (page, true);
+                }
+                continue;
+            };
+            slot.set(Entry::Evicted {
+                protection,
+                version,
+            });
+            chosen[frames.len()] = (page, version);
+            frames.push(frame);
         }
         // The gate counts on the lock to mean that no thread still uses an entry that has gone.
         self.gate.flush();
+        let unused = shared.iter().filter(|&&frame| memory.count_down(frame));
+        unused.for_each(|&frame| space.free(frame));
         drop(space);
+        self.pager.evictions.fetch_add(frames.len() as u64, Relaxed);
 
         let incomplete = *hand < ADDRESS_END;
         *hand *= u64::from(incomplete);
         reply.push(&EncReply {
             incomplete: incomplete.into(),
+            pages: lacks_frame.into(),
             ..EncReply::default()
         })?;
         let mut text: Page = [0; _];

@@ -1,13 +1,20 @@
 //! Copies an enclave at its own request, in steps, while none of its threads can run.
+//!
+//! Private pages are shared until they are written. A vault's are copied at once: a later copy
+//! would change a count that its relatives, and through them Linux, could see.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use veil_abi::enc::ADDRESS_END;
 use veil_abi::enc::inside::{ERROR_DECLINED, VECTOR_NO_LOAN};
 use veil_abi::enc::service::{ENC_MAX_FRAMES, EncReply, EncRequest};
 use veil_service::Error;
-use veil_space::{Entry, Kind, NoFrames, Openness, PAGE_SIZE, Phase, Space, Thread, Waiting};
+use veil_space::{
+    Enclave, Entry, Kind, Leaf, Memory, NoFrames, Openness, PAGE_SIZE, Phase, Space, Thread,
+    Waiting,
+};
 
+use crate::books::Books;
 use crate::claim::Claimed;
 use crate::requests::finish;
 use crate::teardown::next_used;
@@ -15,6 +22,38 @@ use crate::{Donated, Enc, words};
 
 fn full(_: NoFrames) -> Error {
     Error::FULL
+}
+
+/// How many entries that need no frame cost as much as one that does.
+const SHARED_FOR_A_COPY: usize = 32;
+
+/// Gives the copy entries that need no frame, up to the first that does, and says how many. No vCPU
+/// has the original's tables loaded, so taking away the right to write needs no flush.
+fn share(from: Leaf, to: Leaf, original: Enclave<Donated>, inherited: &mut u64) -> usize {
+    let (memory, is_vault) = (original.memory, original.is_vault().load(Relaxed) != 0);
+    let is_shared = |&(from, to): &(&AtomicU64, &AtomicU64)| {
+        let mut bits = from.load(Relaxed);
+        match Entry::decode(bits) {
+            Entry::Frame { kind, address, .. } => match kind {
+                Kind::Private if !is_vault && memory.change_use(address, 0, 2) => {
+                    bits = Entry::inherit(bits);
+                    from.store(bits, Relaxed);
+                    *inherited += 1;
+                }
+                Kind::Private | Kind::Outside => return false,
+                _ if memory.count_up(address).is_none() => return false,
+                _ => *inherited += u64::from(kind == Kind::Inherited),
+            },
+            Entry::Promised {
+                kind: Kind::Shared, ..
+            } => return false,
+            _ => (),
+        }
+        to.store(bits, Relaxed);
+        true
+    };
+    let pairs = from.cells.iter().zip(to.cells);
+    pairs.take_while(is_shared).count()
 }
 
 impl Enc {
@@ -36,7 +75,7 @@ impl Enc {
             Phase::Running if copy.books.measured_end == 0 => {
                 original.set_phase(Phase::Frozen);
                 (original.books.fork_thread, original.books.fork_copy) = fork;
-                original.books.cursor = 0;
+                (original.books.cursor, original.books.fork_pages) = (0, 0);
                 copy.books.measured_end = u64::MAX;
             }
             Phase::Frozen if fork == (original.books.fork_thread, original.books.fork_copy) => (),
@@ -45,10 +84,9 @@ impl Enc {
         original.require_empty()?;
 
         let (from, to) = (original.space()?, copy.space()?);
-        for _ in 0..ENC_MAX_FRAMES {
-            if original.books.cursor < ADDRESS_END {
-                original.books.cursor = self.copy_next(&from, &to, original.books.cursor)?;
-            }
+        let mut work = 0;
+        while work < ENC_MAX_FRAMES && original.books.cursor < ADDRESS_END {
+            work += self.copy_next(&from, &to, &mut original.books)?;
         }
         if original.books.cursor < ADDRESS_END {
             return Ok(EncReply {
@@ -63,28 +101,40 @@ impl Enc {
         finish(*thread, 0);
         twin.release(self.memory());
         copy.books.identity = original.books.identity;
+        // Shared pages leave memory only when both have evicted them.
+        copy.books.clock_hand = original.books.clock_hand;
+        copy.is_vault()
+            .store(original.is_vault().load(Relaxed), Relaxed);
         copy.entry_point()
             .store(original.entry_point().load(Relaxed), Relaxed);
         copy.set_phase(Phase::Running);
         original.set_phase(Phase::Running);
         Ok(EncReply {
             thread: twin.handle,
+            pages: original.books.fork_pages,
             ..EncReply::default()
         })
     }
 
-    /// Copies the next entry that is in use, and gives the address to go on from.
+    /// Copies the next entries that are in use, moves the cursor past them, and says how much work
+    /// that was.
     fn copy_next(
         &self,
         from: &Space<Donated>,
         to: &Space<Donated>,
-        cursor: u64,
-    ) -> Result<u64, Error> {
-        let (address, slot) = next_used(from, cursor);
-        // A recall or a loan between two steps may have split an entry, but none ever joins two.
-        let mut end = slot.end(address);
-        let entry = match slot.get() {
-            Entry::Empty => return Ok(end),
+        books: &mut Books,
+    ) -> Result<usize, Error> {
+        let cursor = &mut books.cursor;
+        let (address, mut slot) = next_used(from, *cursor);
+        // A recall or a loan between two steps may have split an entry. Only the gate joins any.
+        match slot.get() {
+            entry @ (Entry::Empty | Entry::Family(_)) => {
+                if entry != Entry::Empty {
+                    to.join_family_of(from);
+                }
+                *cursor = slot.end(address);
+                return Ok(1);
+            }
             // Both must see one frame, so it is needed now. The copy pays for it and its tables.
             Entry::Promised {
                 kind: Kind::Shared, ..
@@ -92,39 +142,42 @@ impl Enc {
                 while from.populate(address).is_err() {
                     from.free(to.take().map_err(full)?);
                 }
-                end = address + PAGE_SIZE;
-                from.find(address).get()
+                slot = from.find(address);
             }
-            entry => entry,
-        };
-        let target = to.carve(address, end).map_err(full)?;
-        target.set(match entry {
-            Entry::Frame {
-                kind: Kind::Private,
-                protection,
-                address,
-                ..
-            } => {
-                let frame = to.take().map_err(full)?;
-                words::copy(self.gate.frame(frame), self.gate.frame(address));
-                Entry::private(frame, protection)
+            _ => (),
+        }
+        let target = to.carve(address, slot.end(address)).map_err(full)?;
+        if slot.span == PAGE_SIZE {
+            let count = share(slot, target, from.enclave, &mut books.fork_pages);
+            if count != 0 {
+                *cursor = address + count as u64 * PAGE_SIZE;
+                return Ok(count.div_ceil(SHARED_FOR_A_COPY));
             }
-            Entry::Frame {
-                kind: Kind::Shared,
-                address,
-                ..
-            } => self.count_up(address).map(|_| entry)?,
+        }
+        target.set(match slot.get() {
             // Linux should have recalled it. Now it does not learn where the page lies.
             Entry::Frame {
-                kind, protection, ..
+                kind: kind @ Kind::Outside,
+                protection,
+                ..
             } => Entry::Promised {
                 kind,
                 protection,
                 offset: 0,
             },
-            _ => entry,
+            Entry::Frame {
+                kind: Kind::Shared, ..
+            } => return Err(Error::TOO_LARGE),
+            // It is a vault's, or too many entries lead to it.
+            Entry::Frame {
+                protection,
+                address,
+                ..
+            } => Entry::private(to.take_copy_of(address).map_err(full)?, protection),
+            entry => entry,
         });
-        Ok(target.end(address))
+        *cursor = target.end(address);
+        Ok(1)
     }
 
     pub(crate) fn decline(&self, enclave: &Claimed, thread: u64) -> Result<(), Error> {
@@ -135,7 +188,10 @@ impl Enc {
         if thread.is_waiting(Waiting::Loan) {
             thread.set_upcall([VECTOR_NO_LOAN, 0, thread.wanted().load(Relaxed)]);
             thread.set_waiting(Waiting::Nothing);
-        } else if thread.is_waiting(Waiting::Service) || thread.is_waiting(Waiting::Fork) {
+        } else if [Waiting::Service, Waiting::Unmapping, Waiting::Fork]
+            .into_iter()
+            .any(|waiting| thread.is_waiting(waiting))
+        {
             finish(*thread, ERROR_DECLINED);
         }
         if enclave.phase() == Phase::Frozen && enclave.books.fork_thread == thread.handle {

@@ -40,7 +40,7 @@ use crate::store::Store;
 
 /// The frames that Linux has donated to enclaves.
 #[derive(Clone, Copy)]
-pub(crate) struct Donated(&'static dyn Gate);
+pub(crate) struct Donated(&'static dyn Gate, &'static [AtomicU16]);
 
 impl Memory for Donated {
     fn frame(self, address: u64) -> &'static FrameWords {
@@ -48,7 +48,7 @@ impl Memory for Donated {
     }
 
     fn uses(self) -> &'static [AtomicU16] {
-        self.0.uses()
+        self.1
     }
 }
 
@@ -107,7 +107,7 @@ impl core::ops::Deref for Batch {
 
 impl Enc {
     fn memory(&self) -> Donated {
-        Donated(self.gate)
+        Donated(self.gate, self.gate.uses())
     }
 
     fn take(&self, frames: &[u64]) -> Result<(), Error> {
@@ -201,7 +201,7 @@ impl Service for Enc {
             ENC_LEND => self.lend(enclave, &request, list),
             ENC_RECALL => self.recall(enclave, &request).map(|()| done),
             ENC_SHRINK => return self.shrink(enclave, request.pages, reply),
-            ENC_EVICT => return self.evict(enclave, request.pages, reply),
+            ENC_EVICT => return self.evict(enclave, &request, reply),
             _ => return self.answer_client(enclave, list, reply),
         };
         reply.push(&answer?)

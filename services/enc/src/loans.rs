@@ -2,35 +2,21 @@
 //! The table of uses counts the entries that lead to each.
 
 use core::ops::Range;
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::Ordering::Relaxed;
 
 use veil_abi::enc::service::{ENC_MAX_FRAMES, ENC_MAX_PAGES, EncReply, EncRequest};
 use veil_service::Error;
-use veil_space::{Entry, Kind, Memory, Openness, PAGE_SIZE, Space, USE_MAX_COUNT, range_end};
+use veil_space::{Entry, Kind, Memory, Openness, PAGE_SIZE, Space, range_end};
 
 use crate::claim::Claimed;
 use crate::teardown::next_used;
 use crate::{Batch, Donated, Enc};
 
 impl Enc {
-    /// Counts one more entry that leads to a frame.
-    pub(crate) fn count_up(&self, frame: u64) -> Result<u16, Error> {
-        let count = self.memory().use_of(frame).ok_or(Error::DENIED)?;
-        let counted = count.fetch_update(SeqCst, SeqCst, |it| (it < USE_MAX_COUNT).then(|| it + 1));
-        counted.map_err(|_| Error::TOO_LARGE)
-    }
-
-    /// Returns whether that was the last.
-    pub(crate) fn count_down(&self, frame: u64) -> bool {
-        self.memory()
-            .use_of(frame)
-            .is_some_and(|count| count.fetch_sub(1, SeqCst) == 1)
-    }
-
     fn begin_loan(&self, frame: u64) -> Result<(), Error> {
         let _loans = self.loans.lock();
         self.gate.borrow(frame)?;
-        let is_first = self.count_up(frame)? == 0;
+        let is_first = self.memory().count_up(frame).ok_or(Error::TOO_LARGE)? == 0;
         self.borrowed_frames.fetch_add(is_first.into(), Relaxed);
         Ok(())
     }
@@ -41,7 +27,7 @@ impl Enc {
         let mut unused = Batch::new();
         frames
             .iter()
-            .filter(|&&frame| self.count_down(frame))
+            .filter(|&&frame| self.memory().count_down(frame))
             .for_each(|&frame| unused.push(frame));
         self.gate.give_back_borrowed(&unused);
         self.borrowed_frames.fetch_sub(unused.len() as u64, Relaxed);
@@ -164,7 +150,7 @@ impl Enc {
         self.end_loans(&lent);
         shared
             .iter()
-            .filter(|&&frame| self.count_down(frame))
+            .filter(|&&frame| self.memory().count_down(frame))
             .for_each(|&frame| space.free(frame));
         address.min(range.end)
     }

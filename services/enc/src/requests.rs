@@ -1,6 +1,8 @@
 //! What an enclave's own threads ask of the service. The request lies in the thread's record and in
 //! the enclave's memory, so Linux only says when it is answered.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use sha2::{Digest, Sha256};
 use veil_abi::enc::identity::{QUOTE_LABEL, QUOTE_MAGIC, Quote, Statement};
 use veil_abi::enc::inside::*;
@@ -8,9 +10,7 @@ use veil_abi::enc::owner::Addressee;
 use veil_abi::enc::service::EncReply;
 use veil_abi::enc::{ADDRESS_END, FLAG_UNPINNED, PROT_WRITE};
 use veil_service::{Error, Reply};
-use veil_space::{
-    Entry, FrameWords, Kind, Openness, PAGE_SIZE, Phase, Space, Thread, Waiting, range_end,
-};
+use veil_space::{Entry, FrameWords, Kind, Openness, PAGE_SIZE, Phase, Space, Thread, Waiting};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::claim::Claimed;
@@ -70,28 +70,13 @@ impl Enc {
             return Ok(nothing);
         }
         let thread = enclave.thread(thread)?;
+        if thread.is_waiting(Waiting::Unmapping) {
+            return Ok(self.unmap(&enclave.space()?, *thread));
+        }
         if !thread.is_waiting(Waiting::Service) {
             return Ok(nothing);
         }
         let (space, registers) = (enclave.space()?, thread.registers());
-        if registers.rax == OP_MAP {
-            let end = range_end(registers.rdi, registers.rsi).ok_or(Error::BAD_REQUEST)?;
-            let unmap = |entry: Entry| {
-                if entry.involves_others() {
-                    Entry::Empty
-                } else {
-                    entry
-                }
-            };
-            let reached = self.rewrite(&space, registers.rdi..end, unmap);
-            let pages = (reached - registers.rdi) / PAGE_SIZE;
-            return Ok(EncReply {
-                address: registers.rdi,
-                pages,
-                ..nothing
-            });
-        }
-
         let Some(frame) = self.own_page(&space, registers.rdi) else {
             return Ok(nothing);
         };
@@ -112,6 +97,24 @@ impl Enc {
             answered.map_or_else(|error| error, |()| reply.bytes().len() as u64),
         );
         Ok(nothing)
+    }
+
+    /// Takes a step in unmapping what the gate may not.
+    fn unmap(&self, space: &Space<Donated>, thread: Thread) -> EncReply {
+        let [address, end] =
+            [thread.wanted(), thread.wanted_end()].map(|it| it.load(Relaxed).min(ADDRESS_END));
+        let is_open = space.enclave.openness() == Openness::Open;
+        let reached = self.rewrite(space, address..end, |entry| {
+            match entry.needs_service(is_open) {
+                true => Entry::Empty,
+                false => entry,
+            }
+        });
+        EncReply {
+            address,
+            pages: reached.saturating_sub(address) / PAGE_SIZE,
+            ..EncReply::default()
+        }
     }
 
     fn answer(

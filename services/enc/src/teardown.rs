@@ -21,6 +21,8 @@ const CONDEMNING: u64 = 3;
 const SWEEPING: u64 = 4;
 /// How many entries of the table of uses one step of a sweep looks at.
 const SWEEP: usize = 1 << 16;
+/// How many entries one step drops whose frames others still have.
+const DROPS: usize = 1 << 14;
 
 const _: () = assert!(ENC_MAX_FRAMES as u64 * PAGE_SIZE >= LARGE_PAGE_SIZE);
 
@@ -44,33 +46,35 @@ pub fn next_used(space: &Space<Donated>, address: u64) -> (u64, Leaf) {
 }
 
 /// One step's worth of what an enclave had.
-struct Remains<'a> {
-    enc: &'a Enc,
+struct Remains {
+    memory: Donated,
     own: Batch,
     lent: Batch,
-    /// Entries and frames dealt with. Each step but the last has the same number.
+    /// Frames dealt with. In a vault, each step but the last has the same number.
     count: usize,
+    drops: usize,
 }
 
-impl Remains<'_> {
+impl Remains {
     fn is_full(&self) -> bool {
-        self.count == ENC_MAX_FRAMES
+        self.count == ENC_MAX_FRAMES || self.drops == DROPS
     }
 
+    #[inline]
     fn add(&mut self, kind: Kind, frame: u64) {
-        self.count += 1;
         match kind {
             Kind::Outside => self.lent.push(frame),
-            Kind::Shared if !self.enc.count_down(frame) => (),
-            _ => self.own.push(frame),
+            _ if kind == Kind::Private || self.memory.count_down(frame) => self.own.push(frame),
+            _ => return self.drops += 1,
         }
+        self.count += 1;
     }
 
     /// Empties a table, and says whether it got to the end.
     fn drain(&mut self, cells: &[core::sync::atomic::AtomicU64]) -> bool {
         for cell in cells.iter().filter(|cell| cell.load(Relaxed) != 0) {
             let (kind, frame) = match Entry::decode(cell.load(Relaxed)) {
-                Entry::Table(table) if !self.drain(self.enc.gate.frame(table)) => return false,
+                Entry::Table(table) if !self.drain(self.memory.frame(table)) => return false,
                 Entry::Table(table) => (Kind::Private, table),
                 Entry::Frame { kind, address, .. } => (kind, address),
                 _ => continue,
@@ -96,7 +100,10 @@ impl Remains<'_> {
             } = slot.get()
             {
                 slot.set(Entry::Empty);
-                self.add(Kind::Shared, address);
+                self.count += 1;
+                if self.memory.count_down(address) {
+                    self.own.push(address);
+                }
             }
             *cursor = slot.end(page);
         }
@@ -105,6 +112,7 @@ impl Remains<'_> {
     /// Returns whether nothing is left but the record and the top table.
     fn gather(&mut self, space: &Space<Donated>) -> bool {
         let enclave = space.enclave;
+        space.leave_family();
         let root: &FrameWords = enclave.memory.frame(enclave.root().load(Relaxed));
         if !self.drain(&root[..256]) {
             return false;
@@ -140,10 +148,11 @@ impl Enc {
         enclave.set_phase(Phase::Ended(END_UNSPECIFIED));
         enclave.require_empty()?;
         let mut remains = Remains {
-            enc: self,
+            memory: self.memory(),
             own: Batch::new(),
             lent: Batch::new(),
             count: 0,
+            drops: 0,
         };
         let mut is_done = match enclave.books.teardown {
             SWEEPING => self.sweep(&mut enclave, &mut remains.own),

@@ -189,6 +189,8 @@ impl<'a> Cpu<'a> {
                 self.insist(ENC_LEND, [handle, first, 2, writes], &frames, handle);
             }
             EXIT_NEEDS_SERVICE => _ = self.insist(ENC_SERVE, for_thread, &[], handle),
+            EXIT_NEEDS_RECALL => _ = self.enc(ENC_RECALL, [handle, first, 1, 0], &[]),
+            EXIT_HAS_SPARES => _ = self.enc(ENC_SHRINK, [handle, 0, first, 0], &[]),
             EXIT_NEEDS_FORK => self.fork(place, handle, thread),
             _ => panic!("the gate gave the exit {exit}"),
         }

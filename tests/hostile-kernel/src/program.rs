@@ -23,6 +23,8 @@ const STEP_SIZE: usize = 64;
 /// `xor esp, esp; add ebx, 64; and ebx, 0xfc0; or ebx, CODE; jmp rbx`
 const NEXT_STEP: &[u8] = b"\x31\xe4\x83\xc3\x40\x81\xe3\xc0\x0f\0\0\x81\xcb\0\0\x01\0\xff\xe3";
 const OPERATE: &[u8] = b"\xcd\x20";
+/// `mov r10, rax; xor eax, eax; int 32`
+const MAP_FROM: &[u8] = b"\x49\x89\xc2\x31\xc0\xcd\x20";
 /// `int 32; xchg rax, rdi; mov eax, OP_YIELD; int 32`
 const OPERATE_AND_TELL: &[u8] = b"\xcd\x20\x48\x97\xb8\x02\0\0\0\xcd\x20";
 /// `not rax; mov [rdi + 2048], rax`
@@ -53,6 +55,10 @@ impl Cpu<'_> {
                     [OP_MAP, OUTSIDE, AREA_PAGES, MAP_OUTSIDE | PROT_ALL],
                     OPERATE,
                 ),
+                2 => {
+                    let pages = (FAMILY.end - FAMILY.start) / PAGE_SIZE;
+                    ([OP_MAP, FAMILY.start, pages, MAP_FAMILY], OPERATE)
+                }
                 8 if is_vault => ([OP_RECEIVE, self.page_of(PRIVATE), 0, 0], OPERATE),
                 _ => self.step(),
             };
@@ -94,7 +100,17 @@ impl Cpu<'_> {
         let pages = self.bent(pages);
         let protection = self.rng.u64(..=PROT_ALL + 1);
         let protection = self.pick(&[PROT_READ | PROT_WRITE, PROT_ALL, protection]);
-        match self.rng.u32(..64) {
+        let common = self.page_of(FAMILY.start + PRIVATE);
+        match self.rng.u32(..78) {
+            64..67 => ([INVERTED_SECRET, common, 0, 0], WRITE_COMPLEMENT),
+            67..69 => ([OP_MAP, common, pages, MAP_NONE], OPERATE),
+            69..73 => {
+                let kind = self.pick(&[MAP_ALIAS, MAP_COPY]);
+                ([common, either, pages, kind | protection], MAP_FROM)
+            }
+            73 => ([OP_HOLDERS, self.pick(&[common, wild]), 0, 0], OPERATE),
+            // Upwards, so that no outside page comes to lie where the secret is written.
+            74..77 => ([OP_MOVE, either, pages, self.wild_address()], OPERATE),
             0..10 => ([INVERTED_SECRET, private, 0, 0], WRITE_COMPLEMENT),
             10..22 => ([1 << 63, wild, 0, 0], self.pick(&ACCESSES)),
             22..30 => {
@@ -108,7 +124,7 @@ impl Cpu<'_> {
                 [OP_NEW_THREAD, private, self.bent(private + PAGE_SIZE), 0],
                 OPERATE_AND_TELL,
             ),
-            47 => ([OP_FORK, 0, 0, 0], OPERATE),
+            47 | 77 => ([OP_FORK, 0, 0, 0], OPERATE),
             48 if self.one_in(8) => ([OP_END, self.bent(END_FIRST_OWN), 0, 0], OPERATE),
             // A signature takes as long as hundreds of other calls.
             49 if self.one_in(16) => ([OP_QUOTE, private, 0, 0], OPERATE),

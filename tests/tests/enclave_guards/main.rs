@@ -56,6 +56,7 @@ fn built() -> &'static Path {
             "driving.c",
             "hostile.c",
             "memory.c",
+            "sharing.c",
             "outsider.c",
         ];
         gcc(&folder, "-pthread -D_GNU_SOURCE", &sources, "probe");

@@ -31,6 +31,9 @@ pub const ORDER_CHECK: u64 = 5;
 pub const ORDER_AWAIT: u64 = 6;
 /// Takes a seed and a number of random operations, and gives how many were refused.
 pub const ORDER_WILD: u64 = 7;
+/// Takes a lock's address, an address and a number of pages. For ever: sets the lock, waits for the
+/// word after it, fills so many new pages, clears the lock, and pauses.
+pub const ORDER_LOCKED: u64 = 8;
 
 macro_rules! defines {
     ($prefix:literal, $module:ident: $($name:ident),+) => {
@@ -46,10 +49,11 @@ pub fn header() -> String {
     [
         defines!("", self: CODE, DATA, STACKS, MOST_THREADS, SCRATCH, WINDOW, WINDOW_PAGES, HEAP,
             FAULTED, ORDER_OPERATE, ORDER_READ, ORDER_WRITE, ORDER_CALL, ORDER_FILL, ORDER_CHECK,
-            ORDER_AWAIT, ORDER_WILD),
+            ORDER_AWAIT, ORDER_WILD, ORDER_LOCKED),
         defines!("", inside: VECTOR_OP, VECTOR_START, VECTOR_SIGNAL, VECTOR_NO_LOAN, CPUID_PAGE,
             OP_MAP, OP_PROTECT, OP_YIELD, OP_NEW_THREAD, OP_FORK, OP_IDENTITY, OP_VM_EVIDENCE,
-            OP_KEY, OP_SECRET, OP_EXTEND, OP_READ_STATE, OP_RECEIVE, ERROR_BAD_REQUEST),
+            OP_KEY, OP_SECRET, OP_EXTEND, OP_READ_STATE, OP_RECEIVE, OP_MOVE, OP_MOVING, OP_HOLDERS,
+            ERROR_BAD_REQUEST),
         defines!("", enc: ADDRESS_END, PROT_ALL, END_BAD_STACK),
         defines!("", gate: DIRECT_MAP),
         defines!("GATE_", gate: ENTRY, IDT, NOTICE),
@@ -58,6 +62,10 @@ pub fn header() -> String {
         define("MAP_KIND_PRIVATE", inside::MAP_PRIVATE),
         define("MAP_KIND_SHARED", inside::MAP_SHARED),
         define("MAP_KIND_OUTSIDE", inside::MAP_OUTSIDE),
+        define("MAP_KIND_FAMILY", inside::MAP_FAMILY),
+        define("MAP_KIND_ALIAS", inside::MAP_ALIAS),
+        define("MAP_KIND_COPY", inside::MAP_COPY),
+        define("FAMILY", inside::FAMILY.start),
         defines!("", layout: PAGE_SIZE),
     ]
     .concat()

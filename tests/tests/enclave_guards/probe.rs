@@ -42,6 +42,17 @@ scenarios! {
     a_fork_copies_private_memory_and_outlives_its_parent,
     limits_bind_an_enclave_and_its_forks,
 
+    a_family_shares_its_area_and_a_stranger_sees_nothing,
+    no_member_reaches_a_discarded_frame,
+    a_holder_no_longer_counts_once_it_is_a_zombie,
+    a_vaults_fork_shares_nothing_that_it_can_write,
+    a_move_takes_loans_along,
+    page_tables_go_with_their_last_page("500", "5000"),
+    a_limit_is_not_used_up_by_what_relatives_free,
+    a_kill_waits_for_the_lock_to_be_released_but_not_for_ever,
+    running_out_of_memory_leaves_no_lock_held,
+    a_run_without_its_last_field_still_works,
+
     any_user_has_enclaves_and_only_root_has_calls,
     each_wrong_step_gets_its_error_and_spoils_nothing,
     a_thread_runs_only_through_its_own_file_and_process,
@@ -59,6 +70,9 @@ scenarios! {
 
     frames_are_charged_to_the_process_and_its_group,
     the_last_fork_pays_for_shared_frames,
+    whoever_holds_an_orphaned_fork_pays_for_it,
+    a_fork_that_cannot_get_its_copies_ends_alone,
+    pages_that_forks_share_are_evicted_and_can_be_moved,
     without_swap_a_group_kills_the_enclave_that_outgrows_it,
     with_swap_a_fork_need_not_fit_in_memory,
     evicted_pages_survive_a_fork_and_go_with_an_unmap,

@@ -19,8 +19,8 @@ pub const GATE: Package = &["veil-gate"];
 /// Each program's limits, of lines and of crates.
 const LIMITS: [(&str, Package, usize, usize); 3] = [
     ("at VMPL0", MONITOR, 5000, 28),
-    ("at VMPL1", SERVICES, 11_800, 63),
-    ("in the gate", GATE, 2500, 1),
+    ("at VMPL1", SERVICES, 12_300, 63),
+    ("in the gate", GATE, 2900, 1),
 ];
 
 pub fn check(project: &Project) -> Result<()> {

@@ -25,6 +25,7 @@ struct Run {
     exit: AtomicU64,
     value: AtomicU64,
     file: AtomicU64,
+    busy: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Run>() == size_of::<EncRun>());

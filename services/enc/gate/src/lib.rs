@@ -4,21 +4,19 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+mod edit;
+mod family;
+mod faults;
+mod mapping;
 mod ops;
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use veil_abi::enc::gate::{
-    EXIT_BUSY, EXIT_ENDED, EXIT_INTERRUPTED, EXIT_NEEDS_FRAMES, EXIT_NEEDS_LOAN, EXIT_NEEDS_PAGE,
-};
+use veil_abi::enc::gate::{EXIT_BUSY, EXIT_ENDED, EXIT_INTERRUPTED, EXIT_NEEDS_FRAMES};
 use veil_abi::enc::inside::{Upcall, VECTOR_OP, VECTOR_SIGNAL};
-use veil_abi::enc::{
-    ADDRESS_END, END_BAD_STACK, END_MEMORY_TAMPERED, END_UNSPECIFIED, PROT_EXECUTE, PROT_READ,
-    PROT_WRITE,
-};
+use veil_abi::enc::{END_BAD_STACK, END_MEMORY_TAMPERED, END_UNSPECIFIED};
 use veil_space::{
-    Enclave, Entry, Kind, Memory, NoFrames, Openness, PAGE_SIZE, Phase, Registers, Space, Thread,
-    Waiting,
+    Enclave, Memory, NoFrames, Openness, PAGE_SIZE, Phase, Registers, Space, Thread, Waiting,
 };
 
 pub const VECTOR_PAGE_FAULT: u64 = 14;
@@ -31,6 +29,8 @@ const FLAGS_AT_UPCALL: u64 = 0x202;
 pub trait Processor: Memory {
     /// Makes this vCPU, or all of them, forget the enclave's translations.
     fn flush(self, everywhere: bool);
+    /// Makes this vCPU forget one page.
+    fn flush_page(self, page: u64);
     /// Whether an interrupt waits for Linux.
     fn is_interrupted(self) -> bool;
 }
@@ -177,76 +177,30 @@ impl<P: Processor> Visit<P> {
         Err(Exit::plain(EXIT_ENDED))
     }
 
-    /// The holder never leaves for Linux with the lock, so the wait is short.
+    fn is_open(self) -> bool {
+        self.enclave.openness() == Openness::Open
+    }
+
+    /// Whether another vCPU may have the enclave's translations. One that enters after this count
+    /// loads the tables afresh.
+    fn has_company(self) -> bool {
+        self.enclave.inside().load(SeqCst) > 1
+    }
+
     fn lock(self) -> Result<Space<P>, Exit> {
+        self.wait_for(|| self.enclave.try_lock())
+    }
+
+    /// The holder of a lock never leaves for Linux with it, so the wait is short.
+    fn wait_for<T>(self, lock: impl Fn() -> Option<T>) -> Result<T, Exit> {
         loop {
-            match self.enclave.try_lock() {
-                Some(space) => return Ok(space),
+            match lock() {
+                Some(locked) => return Ok(locked),
                 None if self.enclave.memory.is_interrupted() => {
                     return Err(Exit::plain(EXIT_INTERRUPTED));
                 }
                 None => core::hint::spin_loop(),
             }
         }
-    }
-
-    /// The frame behind an address, if that is private and writable.
-    fn own_page(self, space: &Space<P>, address: u64) -> Result<Option<u64>, Exit> {
-        Ok(match self.reach(space, address, PROT_WRITE, false)? {
-            Some(Entry::Frame {
-                kind: Kind::Private,
-                address,
-                ..
-            }) => Some(address),
-            _ => None,
-        })
-    }
-
-    /// Returns whether the access that faulted is one that the enclave allows, and can now go ahead.
-    fn mend(self, address: u64, error_code: u64) -> Result<bool, Exit> {
-        const WRITE: u64 = 1 << 1;
-        const FETCH: u64 = 1 << 4;
-        const PROTECTION_KEY: u64 = 1 << 5;
-        let needed = match error_code {
-            _ if error_code & PROTECTION_KEY != 0 => return Ok(false),
-            _ if error_code & FETCH != 0 => PROT_EXECUTE,
-            _ if error_code & WRITE != 0 => PROT_WRITE,
-            _ => PROT_READ | PROT_WRITE | PROT_EXECUTE,
-        };
-        Ok(self.reach(&self.lock()?, address, needed, true)?.is_some())
-    }
-
-    /// Makes a page present, if it has any of the `needed` bits of protection.
-    fn reach(
-        self,
-        space: &Space<P>,
-        address: u64,
-        needed: u64,
-        may_borrow: bool,
-    ) -> Result<Option<Entry>, Exit> {
-        let (page, writes) = (address - address % PAGE_SIZE, needed == PROT_WRITE);
-        if address >= ADDRESS_END || space.find(page).get().protection() & needed == 0 {
-            return Ok(None);
-        }
-        let outside = match space.populate(page)? {
-            Entry::Evicted { .. } => return Err(Exit(EXIT_NEEDS_PAGE, [page, 0, 0])),
-            Entry::Promised { offset, .. } => page.wrapping_add(offset),
-            // Linux knows the place of a page that it has lent for reading.
-            Entry::Frame {
-                kind: Kind::Outside,
-                may_write: false,
-                ..
-            } if writes => 0,
-            Entry::Frame {
-                may_write: false, ..
-            } if writes => return Ok(None),
-            entry => return Ok(Some(entry)),
-        };
-        if !may_borrow {
-            return Ok(None);
-        }
-        self.thread.set_waiting(Waiting::Loan);
-        self.thread.wanted().store(address, Relaxed);
-        Err(Exit(EXIT_NEEDS_LOAN, [page, outside, writes.into()]))
     }
 }

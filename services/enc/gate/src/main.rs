@@ -80,6 +80,11 @@ impl Processor for &Cpu {
         }
     }
 
+    fn flush_page(self, page: u64) {
+        // SAFETY: it only drops a cached translation.
+        unsafe { asm!("invlpg [{}]", in(reg) page, options(nostack, preserves_flags)) };
+    }
+
     fn is_interrupted(self) -> bool {
         self.interrupted.load(Relaxed) != 0
     }

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use crate::space::ROOT_SPAN;
 use crate::{FrameWords, Memory, Space};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,8 +76,28 @@ impl<M: Memory> Enclave<M> {
         &self.record[5]
     }
 
-    pub(crate) fn lock(self) -> &'static AtomicU64 {
+    fn lock(self) -> &'static AtomicU64 {
         &self.record[6]
+    }
+
+    /// The record of its family, or 0 if it has no area. Changed only under the lock.
+    pub(crate) fn family_record(self) -> &'static AtomicU64 {
+        &self.record[10]
+    }
+
+    /// 1 for a vault. It is set before any thread can run.
+    pub fn is_vault(self) -> &'static AtomicU64 {
+        &self.record[11]
+    }
+
+    /// How many page tables of its own it has below the top one.
+    pub fn tables(self) -> &'static AtomicU64 {
+        &self.record[12]
+    }
+
+    /// How many frames of the family's area have come into the pool, with Linux not yet told.
+    pub fn spares(self) -> &'static AtomicU64 {
+        &self.record[13]
     }
 
     pub fn phase(self) -> Phase {
@@ -118,6 +139,6 @@ impl<M: Memory> Enclave<M> {
 
     /// The page tables and the pool, unless another vCPU has them.
     pub fn try_lock(self) -> Option<Space<M>> {
-        (self.lock().swap(1, SeqCst) == 0).then(|| Space::locked(self))
+        Space::try_lock(self, self.lock(), self.root().load(SeqCst), ROOT_SPAN)
     }
 }

@@ -10,12 +10,15 @@ const USER: u64 = 1 << 2;
 const DIRTY: u64 = 1 << 6;
 const PROTECTION_KEY_1: u64 = 1 << 59;
 const NO_EXECUTE: u64 = 1 << 63;
+const TABLE: u64 = PRESENT | WRITABLE | USER | Entry::ACCESSED;
 const ADDRESS: u64 = (1 << C_BIT) - PAGE_SIZE;
 
 // The processor ignores these bits.
 const PROTECTION_SHIFT: u32 = 9;
 const KIND_SHIFT: u32 = 52;
-const MAY_WRITE: u64 = 1 << 54;
+const KIND: u64 = 7 << KIND_SHIFT;
+const FAMILY: u64 = 7;
+const MAY_WRITE: u64 = 1 << 55;
 const ABSENT_KIND_SHIFT: u32 = 1;
 const EVICTED: u64 = 4;
 
@@ -26,6 +29,10 @@ pub enum Kind {
     Shared = 2,
     /// Linux's own.
     Outside = 3,
+    /// Was private until a fork. The first write makes it private again.
+    Inherited = 4,
+    /// Shows a page of the family's area, until the first write makes it private.
+    Copied = 5,
 }
 
 /// `protection` is the enclave's own choice of `PROT_` bits.
@@ -33,6 +40,9 @@ pub enum Kind {
 pub enum Entry {
     Empty,
     Table(u64),
+    /// The top table of the family's area. The processor takes it for a table, but no walk under the
+    /// enclave's own lock goes past it.
+    Family(u64),
     /// Has no frame yet. At any level of the tables, it stands for all the pages below it. Outside
     /// memory lies `offset` bytes further on in the Linux process.
     Promised {
@@ -58,19 +68,23 @@ impl Entry {
     /// The processor sets this bit. A new entry has it too.
     pub const ACCESSED: u64 = 1 << 5;
 
+    #[inline]
     pub fn decode(bits: u64) -> Self {
         let protection = bits >> PROTECTION_SHIFT & PROT_ALL;
         let kind = |number| match number {
             1 => Kind::Private,
             2 => Kind::Shared,
+            4 => Kind::Inherited,
+            5 => Kind::Copied,
             _ => Kind::Outside,
         };
         match (
             bits & PRESENT,
-            bits >> KIND_SHIFT & 3,
+            (bits & KIND) >> KIND_SHIFT,
             bits >> ABSENT_KIND_SHIFT & 7,
         ) {
             (PRESENT, 0, _) => Self::Table(bits & ADDRESS),
+            (PRESENT, FAMILY, _) => Self::Family(bits & ADDRESS),
             (PRESENT, number, _) => Self::Frame {
                 kind: kind(number),
                 protection,
@@ -96,7 +110,8 @@ impl Entry {
         protection << PROTECTION_SHIFT
             | match self {
                 Self::Empty => 0,
-                Self::Table(address) => address | PRESENT | WRITABLE | USER | Self::ACCESSED,
+                Self::Table(address) => address | TABLE,
+                Self::Family(address) => address | TABLE | FAMILY << KIND_SHIFT,
                 Self::Promised { kind, offset, .. } => offset | (kind as u64) << ABSENT_KIND_SHIFT,
                 Self::Evicted { version, .. } => {
                     (version * PAGE_SIZE) | EVICTED << ABSENT_KIND_SHIFT
@@ -121,7 +136,7 @@ impl Entry {
     /// The RMP does not let outside memory be executed, and so neither may its entry.
     pub fn protection(self) -> u64 {
         match self {
-            Self::Empty | Self::Table(_) => 0,
+            Self::Empty | Self::Table(_) | Self::Family(_) => 0,
             Self::Promised {
                 kind, protection, ..
             }
@@ -154,11 +169,25 @@ impl Entry {
         }
     }
 
-    /// Whether Linux or another enclave has a part in the page. Only the service unmaps those.
-    pub fn involves_others(self) -> bool {
+    /// What a fork makes of the bits of a private frame's entry.
+    #[inline]
+    pub fn inherit(bits: u64) -> u64 {
+        bits & !(KIND | MAY_WRITE | WRITABLE) | (Kind::Inherited as u64) << KIND_SHIFT
+    }
+
+    pub fn kind(self) -> Option<Kind> {
+        match self {
+            Self::Promised { kind, .. } | Self::Frame { kind, .. } => Some(kind),
+            _ => None,
+        }
+    }
+
+    /// Whether only the service may unmap the page: Linux has a record of it, or could tell from a
+    /// shared frame's fate what a vault has done.
+    pub fn needs_service(self, is_open: bool) -> bool {
         match self {
             Self::Evicted { .. } => true,
-            Self::Frame { kind, .. } => kind != Kind::Private,
+            Self::Frame { kind, .. } => kind == Kind::Outside || (kind == Kind::Shared && !is_open),
             _ => false,
         }
     }
@@ -178,6 +207,7 @@ mod tests {
         let plain = [
             Entry::Empty,
             Entry::Table(address),
+            Entry::Family(address),
             Entry::Evicted {
                 protection,
                 version,
@@ -188,14 +218,29 @@ mod tests {
             protection,
             offset,
         });
-        let frames = KINDS.map(|kind| Entry::Frame {
+        let frames = [KINDS, [Kind::Inherited, Kind::Copied, Kind::Private]].concat();
+        let frames = frames.into_iter().map(|kind| Entry::Frame {
             kind,
             protection,
             address,
             may_write: false,
         });
-        for entry in [plain, promised, frames].concat() {
+        for entry in plain.into_iter().chain(promised).chain(frames) {
             assert_eq!(Entry::decode(entry.encode()), entry);
+        }
+    }
+
+    #[test]
+    fn an_inherited_page_is_not_writable() {
+        for protection in 0..=PROT_ALL {
+            let inherited = Entry::Frame {
+                kind: Kind::Inherited,
+                protection,
+                address: PAGE_SIZE,
+                may_write: false,
+            };
+            let bits = Entry::inherit(Entry::private(PAGE_SIZE, protection).encode());
+            assert_eq!((bits, bits & WRITABLE), (inherited.encode(), 0));
         }
     }
 

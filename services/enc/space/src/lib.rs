@@ -8,6 +8,7 @@
 
 mod enclave;
 mod entry;
+mod family;
 mod space;
 mod thread;
 
@@ -15,6 +16,7 @@ use core::sync::atomic::{AtomicU16, AtomicU64, Ordering::SeqCst};
 
 pub use enclave::{Enclave, Openness, Phase};
 pub use entry::{Entry, Kind};
+pub use family::{Area, Family};
 pub use space::{Leaf, NoFrames, Space};
 pub use thread::{Registers, Thread, Waiting};
 use veil_abi::enc::ADDRESS_END;
@@ -28,8 +30,8 @@ pub trait Memory: Copy {
     /// Returns the words of a frame, which must be an enclave's.
     fn frame(self, address: u64) -> &'static FrameWords;
 
-    /// One entry for each frame of the VM: a `USE_` value, or how many enclaves map a frame that is
-    /// shared or lent. Handles come from Linux, and this table alone says whether they are real.
+    /// One entry for each frame of the VM: a `USE_` value, or how many entries lead to a frame that is
+    /// not private. Handles come from Linux, and this table alone says whether they are real.
     fn uses(self) -> &'static [AtomicU16];
 
     fn use_of(self, address: u64) -> Option<&'static AtomicU16> {
@@ -41,6 +43,21 @@ pub trait Memory: Copy {
     fn change_use(self, address: u64, from: u16, to: u16) -> bool {
         self.use_of(address)
             .is_some_and(|entry| entry.compare_exchange(from, to, SeqCst, SeqCst).is_ok())
+    }
+
+    /// Counts one more entry that leads to a frame, and gives how many there were, unless too many.
+    #[inline]
+    fn count_up(self, frame: u64) -> Option<u16> {
+        let more = |count| (count < USE_MAX_COUNT).then(|| count + 1);
+        self.use_of(frame)?.fetch_update(SeqCst, SeqCst, more).ok()
+    }
+
+    /// Returns whether that was the last. The entry must be gone from every TLB: from here on,
+    /// another enclave may write the frame or free it.
+    #[inline]
+    fn count_down(self, frame: u64) -> bool {
+        self.use_of(frame)
+            .is_some_and(|count| count.fetch_sub(1, SeqCst) == 1)
     }
 }
 

@@ -7,8 +7,8 @@ use core::sync::atomic::{
 
 use crate::{Enclave, Entry, Kind, Memory, PAGE_SIZE};
 
-const ENTRIES: u64 = 512;
-const ROOT_SPAN: u64 = PAGE_SIZE * ENTRIES * ENTRIES * ENTRIES;
+pub(crate) const ENTRIES: u64 = 512;
+pub(crate) const ROOT_SPAN: u64 = PAGE_SIZE * ENTRIES * ENTRIES * ENTRIES;
 
 /// The pool is empty. What was done so far is sound, and the step can be repeated.
 #[derive(Debug)]
@@ -38,19 +38,29 @@ impl Leaf {
     }
 }
 
+/// A locked tree of page tables, which grows from the enclave's pool.
 pub struct Space<M: Memory> {
     pub enclave: Enclave<M>,
+    lock: &'static AtomicU64,
+    /// The top table, and the span of each of its entries.
+    top: (u64, u64),
 }
 
 impl<M: Memory> Drop for Space<M> {
     fn drop(&mut self) {
-        self.enclave.lock().store(0, Release);
+        self.lock.store(0, Release);
     }
 }
 
 impl<M: Memory> Space<M> {
-    pub(crate) fn locked(enclave: Enclave<M>) -> Self {
-        Self { enclave }
+    pub(crate) fn try_lock(
+        enclave: Enclave<M>,
+        lock: &'static AtomicU64,
+        table: u64,
+        span: u64,
+    ) -> Option<Self> {
+        let top = (table, span);
+        (lock.swap(1, SeqCst) == 0).then(|| Self { enclave, lock, top })
     }
 
     /// The frame goes into the pool as it is. If it was mapped, flush first: a thread that could
@@ -76,24 +86,63 @@ impl<M: Memory> Space<M> {
         self.take_filled(0)
     }
 
-    fn take_filled(&self, word: u64) -> Result<u64, NoFrames> {
+    pub(crate) fn take_filled(&self, word: u64) -> Result<u64, NoFrames> {
         let frame = self.take()?;
         let words = self.enclave.memory.frame(frame);
         words.iter().for_each(|it| it.store(word, Relaxed));
         Ok(frame)
     }
 
+    pub fn take_copy_of(&self, original: u64) -> Result<u64, NoFrames> {
+        let (frame, memory) = (self.take()?, self.enclave.memory);
+        let pairs = memory.frame(frame).iter().zip(memory.frame(original));
+        pairs.for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
+        Ok(frame)
+    }
+
+    /// 1 if this tree's tables count as the enclave's own, which a fork must copy.
+    fn weight(&self) -> u64 {
+        u64::from(self.top.1 == ROOT_SPAN)
+    }
+
     /// `address` is below [`ADDRESS_END`](veil_abi::enc::ADDRESS_END).
     pub fn find(&self, address: u64) -> Leaf {
-        let (mut table, mut span) = (self.enclave.root().load(Relaxed), ROOT_SPAN);
+        self.walk(address).0
+    }
+
+    /// Also gives the entry that leads to the leaf's table, unless that is the top one.
+    #[inline(always)]
+    fn walk(&self, address: u64) -> (Leaf, Option<Leaf>) {
+        let ((mut table, mut span), mut above) = (self.top, None);
         loop {
-            let cells = &self.enclave.memory.frame(table)[(address / span % ENTRIES) as usize..];
+            let index = (address >> span.trailing_zeros()) % ENTRIES;
+            let cells = &self.enclave.memory.frame(table)[index as usize..];
             let slot = Leaf { cells, span };
             match slot.get() {
-                Entry::Table(next) => (table, span) = (next, span / ENTRIES),
-                _ => return slot,
+                Entry::Table(next) => (table, span, above) = (next, span / ENTRIES, Some(slot)),
+                _ => return (slot, above),
             }
         }
+    }
+
+    /// Puts one entry in place of the lowest table over `address`, if all of that table says the
+    /// same. Gives the table's frame, which the processor may use until a flush.
+    pub fn prune(&self, address: u64) -> Option<u64> {
+        let (slot, above) = self.walk(address);
+        let (above, entry) = (above?, slot.get());
+        let (Entry::Table(table), Entry::Empty | Entry::Promised { .. }) = (above.get(), entry)
+        else {
+            return None;
+        };
+        let bits = slot.cells[0].load(Relaxed);
+        let before = &self.enclave.memory.frame(table)[..ENTRIES as usize - slot.cells.len()];
+        // A neighbour is the likeliest to differ.
+        let is_same = |cell: &AtomicU64| cell.load(Relaxed) == bits;
+        (slot.cells.iter().all(is_same) && before.iter().rev().all(is_same)).then(|| {
+            above.set(entry);
+            self.enclave.tables().fetch_sub(self.weight(), Relaxed);
+            table
+        })
     }
 
     /// The entry that starts at `address` and ends by `end`, with tables added as needed.
@@ -103,7 +152,9 @@ impl<M: Memory> Space<M> {
             if address.is_multiple_of(slot.span) && slot.end(address) <= end {
                 return Ok(slot);
             }
+            assert!(!matches!(slot.get(), Entry::Family(_)));
             slot.set(Entry::Table(self.take_filled(slot.get().encode())?));
+            self.enclave.tables().fetch_add(self.weight(), Relaxed);
         }
     }
 

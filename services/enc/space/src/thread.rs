@@ -45,6 +45,7 @@ pub enum Waiting {
     Service,
     Fork,
     Loan,
+    Unmapping,
 }
 
 const REGISTERS: usize = 16;
@@ -141,7 +142,12 @@ impl Thread {
         self.record[6].store(0, Relaxed);
     }
 
-    /// The address for which it waits for a loan.
+    /// Where the range ends that it waits to have unmapped.
+    pub fn wanted_end(self) -> &'static AtomicU64 {
+        &self.record[14]
+    }
+
+    /// The address for which it waits for a loan, or from which it waits to have pages unmapped.
     pub fn wanted(self) -> &'static AtomicU64 {
         &self.record[10]
     }

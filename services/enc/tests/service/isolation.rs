@@ -92,7 +92,7 @@ fn linux_cannot_fork_an_enclave_unasked_nor_run_or_add_to_half_a_copy() {
         machine.op(task, OP_FORK, [0; 4]).unwrap_err().0,
         EXIT_NEEDS_FORK
     );
-    machine.donate(copy, 4);
+    machine.donate(copy, 3);
     assert_eq!(
         machine.call(ENC_FORK, request, &()).err(),
         Some(Error::FULL)
@@ -170,7 +170,9 @@ fn no_calls_or_operations_make_a_level_panic_or_lose_a_frame() {
     for seed in 0..8 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut machine = Machine::new();
-        let tasks = [0, 0, 4].map(|flags| machine.launch(flags, b""));
+        let founder = machine.founder();
+        let [plain, vault] = [0, 4].map(|flags| machine.launch(flags, b""));
+        let tasks = [founder, machine.fork(founder), plain, vault];
         let mut handles = Vec::from_iter(tasks.iter().map(|it| it.enclave));
         for task in tasks {
             machine.donate(task.enclave, 64);
@@ -189,6 +191,8 @@ fn no_calls_or_operations_make_a_level_panic_or_lose_a_frame() {
             STACK,
             HEAP,
             HEAP + PAGE,
+            FAMILY.start,
+            FAMILY.start - PAGE,
             ADDRESS_END - PAGE,
             ADDRESS_END,
             1 << 63,
@@ -196,7 +200,7 @@ fn no_calls_or_operations_make_a_level_panic_or_lose_a_frame() {
         ];
         let mut accepted = 0;
         for _ in 0..1500 {
-            let task = tasks[random.usize(..3)];
+            let task = tasks[random.usize(..tasks.len())];
             let frames =
                 Vec::from_iter((0..random.usize(..4)).map(|_| random.u64(..FRAMES) * PAGE));
             let (handle, call) = (
@@ -204,11 +208,12 @@ fn no_calls_or_operations_make_a_level_panic_or_lose_a_frame() {
                 random.u32(..=ENC_CLIENT + 1),
             );
             let op = [
-                random.u64(..7),
+                random.u64(..9),
                 OP_MAP,
+                OP_MOVING,
                 OP_FIRST_OF_SERVICE + random.u64(..10),
-            ][random.usize(..3)];
-            let how = random.u64(..4) << 8 | random.u64(..8);
+            ][random.usize(..4)];
+            let how = random.u64(..8) << 8 | random.u64(..8);
             let mut value = || {
                 *[odd[random.usize(..odd.len())], handle, task.thread]
                     [random.usize(..6).saturating_sub(3)..]
@@ -216,7 +221,8 @@ fn no_calls_or_operations_make_a_level_panic_or_lose_a_frame() {
                     .unwrap()
             };
             let request = [task.enclave, value(), value(), value()];
-            let arguments = [value(), value(), how, value()];
+            let third = if op & 0x7f == OP_MOVE { value() } else { how };
+            let arguments = [value(), value(), third, value()];
             let address = value();
             if call != ENC_DESTROY
                 && call != ENC_RESTORE

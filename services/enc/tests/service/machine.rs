@@ -10,7 +10,7 @@ use veil_abi::enc::service::*;
 use veil_enc::Enc;
 use veil_gate::{Exit, Processor, VECTOR_PAGE_FAULT, Visit};
 use veil_service::{Error, Gate, Reply, Role, Service};
-use veil_space::{Enclave, Entry, FrameWords, Memory, Registers};
+use veil_space::{Enclave, Entry, FrameWords, Leaf, Memory, Registers};
 use veil_test_platform::{Firmware, Setup};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -144,6 +144,10 @@ impl Memory for Cpu {
 impl Processor for Cpu {
     fn flush(self, everywhere: bool) {
         self.0.flushes.lock().unwrap().push(everywhere);
+    }
+
+    fn flush_page(self, _: u64) {
+        Processor::flush(self, false);
     }
 
     fn is_interrupted(self) -> bool {
@@ -359,6 +363,12 @@ impl Machine {
                     )
                     .unwrap()
             }
+            Exit(EXIT_HAS_SPARES, [frames, ..]) => {
+                let request = [task.enclave, 0, frames, 0];
+                let list = self.call(ENC_SHRINK, request, &()).unwrap().1;
+                let frames = list.as_chunks().0.iter();
+                self.free.extend(frames.map(|it| u64::from_le_bytes(*it)));
+            }
             exit => return Err(exit),
         }
         Ok(())
@@ -369,10 +379,10 @@ impl Machine {
     }
 
     pub fn op(&mut self, task: Task, op: u64, arguments: [u64; 4]) -> Result<u64, Exit> {
-        let mut arguments = arguments;
+        let (mut op, mut arguments) = (op, arguments);
         loop {
             let (exit, after) = self.begin_op(task, op, arguments);
-            arguments = [after.rdi, after.rsi, after.rdx, after.r10];
+            (op, arguments) = (after.rax, [after.rdi, after.rsi, after.rdx, after.r10]);
             exit.map_or(Ok(()), |exit| self.attend(task, exit))?;
             if self.registers(task).rip != CODE {
                 return Ok(self.registers(task).rax);
@@ -399,15 +409,23 @@ impl Machine {
         }
     }
 
+    /// The entry at which the processor's walk ends.
+    pub fn find(&self, task: Task, address: u64) -> Leaf {
+        let space = Enclave::at(self.cpu, task.enclave).try_lock().unwrap();
+        let slot = space.find(address);
+        let Entry::Family(_) = slot.get() else {
+            return slot;
+        };
+        let area = space.try_lock_area(space.family().unwrap());
+        area.unwrap().find(address)
+    }
+
     /// The frame that an access reaches, or none if the enclave gets a fault.
     pub fn touch(&mut self, task: Task, address: u64, writes: bool) -> Result<Option<u64>, Exit> {
         const PRESENT_TO_USER: u64 = 0b101;
         let needed = PRESENT_TO_USER | u64::from(writes) << 1;
         loop {
-            let slot = Enclave::at(self.cpu, task.enclave)
-                .try_lock()
-                .unwrap()
-                .find(address);
+            let slot = self.find(task, address);
             if let Entry::Frame { address, .. } = slot.get()
                 && slot.cells[0].load(Relaxed) & needed == needed
             {
@@ -449,7 +467,8 @@ impl Machine {
     pub fn evict_all(&mut self, task: Task) {
         for _sweep in 0..2 {
             loop {
-                let (reply, list) = self.call(ENC_EVICT, [task.enclave, 0, 64, 0], &()).unwrap();
+                let (reply, list) = self.call(ENC_EVICT, [task.enclave, 0, 64, 1], &()).unwrap();
+                self.donate(task.enclave, reply.pages as usize);
                 for page in list
                     .chunks(size_of::<EncPage>())
                     .map(|it| EncPage::read_from_bytes(it).unwrap())

@@ -8,6 +8,7 @@ use veil_gate::Exit;
 use veil_service::Error;
 use zerocopy::IntoBytes;
 
+use crate::family::AREA;
 use crate::machine::*;
 
 #[test]
@@ -36,16 +37,18 @@ type Model = BTreeMap<u64, (u64, u8)>;
 fn random_work_with_evictions_and_forks_matches_a_model() {
     let mut random = fastrand::Rng::with_seed(5);
     let mut machine = Machine::new();
-    let mut family = vec![(machine.launch(0, b""), Model::new())];
+    let founder = machine.founder();
+    (0..8).for_each(|it| assert!(machine.write(founder, AREA + it * PAGE, &[it as u8 + 1])));
+    let mut family = vec![(founder, Model::new())];
     // Across the end of a table.
     let base = HEAP + 0x20_0000 - 16 * PAGE;
-    for _ in 0..600 {
+    for _ in 0..1200 {
         let which = random.usize(..family.len());
         let (task, model) = &mut family[which];
         let (task, address, pages) = (*task, base + random.u64(..32) * PAGE, random.u64(1..8));
         let range = (0..pages).map(|page| address + page * PAGE);
         let protection = [0, 1, 3, 3, 3][random.usize(..5)];
-        match random.u8(..40) {
+        match random.u8(..48) {
             0..6 => {
                 machine.map(task, address, pages, MAP_PRIVATE | protection);
                 model.extend(range.map(|page| (page, (protection, 0))));
@@ -62,6 +65,22 @@ fn random_work_with_evictions_and_forks_matches_a_model() {
                 range.for_each(|page| _ = model.entry(page).and_modify(|it| it.0 = protection));
             }
             12 => machine.evict_all(task),
+            26..30 => {
+                let to = base + random.u64(..32) * PAGE;
+                let result = machine.op(task, OP_MOVE, [address, pages, to, 0]);
+                assert_eq!(result == Ok(0), address.abs_diff(to) >= pages * PAGE);
+                for page in range.filter(|_| result == Ok(0)) {
+                    let (moved, place) = (model.remove(&page), to + (page - address));
+                    model.remove(&place);
+                    model.extend(moved.map(|it| (place, it)));
+                }
+            }
+            30..33 => {
+                machine.show(task, address, pages, MAP_COPY | protection, AREA);
+                for (index, page) in (1..).zip(range) {
+                    model.entry(page).or_insert((protection, index));
+                }
+            }
             13 => {
                 let copy = (machine.fork(task), model.clone());
                 assert_eq!([task, copy.0].map(|it| machine.registers(it).rax), [0, 1]);

@@ -158,8 +158,9 @@ fn a_closing_of_several_steps_reaches_the_last_window_and_takes_no_loan_meanwhil
     let mut machine = Machine::new();
     let task = machine.sandbox();
     let (pages, far) = (ENC_MAX_FRAMES as u64 + 8, 4 * HEAP);
+    // With gaps, or the gate would join the entries.
     for page in 0..pages {
-        machine.map(task, 2 * HEAP + page * PAGE, 1, MAP_PRIVATE | 3);
+        machine.map(task, 2 * HEAP + 2 * page * PAGE, 1, MAP_PRIVATE | 3);
     }
     machine.map(task, far, 2, MAP_OUTSIDE | 3);
     assert_eq!(machine.lend(task, far, 1), 1);

@@ -53,36 +53,56 @@ static u64 wild_address(u64 *state)
 {
 	static const u64 bases[] = {
 		HEAP, HEAP + 0x1ff000, 0x7fffffe000, ADDRESS_END - 0x8000, ADDRESS_END,
-		DIRECT_MAP, GATE_ENTRY, CPUID_PAGE, -0x8000,
+		DIRECT_MAP, GATE_ENTRY, CPUID_PAGE, -0x8000, FAMILY - 0x4000, FAMILY,
 	};
 	u64 random = next_random(state);
 
-	return bases[random % 9] + (random >> 8 & 7) * PAGE_SIZE + (random >> 16 & 15 ? 0 : 8);
+	return bases[random % 11] + (random >> 8 & 7) * PAGE_SIZE + (random >> 16 & 15 ? 0 : 8);
 }
 
 static u64 wild(u64 state, u64 count)
 {
 	static const u64 ops[] = {
-		OP_MAP, OP_MAP, OP_MAP, OP_PROTECT, OP_NEW_THREAD, 6, 0xff, OP_IDENTITY, OP_KEY,
+		OP_MAP, OP_MAP, OP_MAP, OP_PROTECT, OP_NEW_THREAD, 8, 0xff, OP_IDENTITY, OP_KEY,
 		OP_SECRET, OP_EXTEND, OP_VM_EVIDENCE, OP_READ_STATE, OP_RECEIVE, 0x1ff, -1,
+		OP_MOVE, OP_MOVING, OP_HOLDERS,
 	};
 	static const u64 sizes[] = { 0, 1, 2, 9, 512, 0x40001, 1UL << 35, 1UL << 52, -1 };
 	u64 refused = 0;
 
+	if (state & 1)
+		operate(OP_MAP, FAMILY, (ADDRESS_END - FAMILY) / PAGE_SIZE, MAP_KIND_FAMILY, 0);
 	while (count--) {
-		u64 random = next_random(&state), op = ops[random % 16];
+		u64 random = next_random(&state), op = ops[random % 19];
 		u64 address = wild_address(&state), source = wild_address(&state);
-		u64 kind = (random >> 8) % 5 << 8 | (random >> 16) % 9;
+		u64 kind = (random >> 8) % 8 << 8 | (random >> 16) % 9;
+		/* These take frames at once, so they must stay small. */
+		u64 size = sizes[(random >> 24) % (kind >= MAP_KIND_ALIAS ? 5 : 9)];
 
 		if (op == OP_PROTECT)
 			kind &= 0xff;
-		refused += (int64_t)operate(op, address, op == OP_NEW_THREAD ? source :
-					    sizes[(random >> 24) % 9], kind, source) < 0;
-		if (op == OP_MAP && kind >> 8 != MAP_KIND_OUTSIDE >> 8 &&
+		if (op == OP_MOVE || op == OP_MOVING)
+			kind = wild_address(&state);
+		refused += (int64_t)operate(op, address, op == OP_NEW_THREAD ? source : size, kind,
+					    source) < 0;
+		if (op == OP_MAP && kind >> 8 < MAP_KIND_OUTSIDE >> 8 &&
 		    !operate(OP_MAP, address, 1, (kind & ~0xffUL) | PROT_ALL, 0) && kind >> 8)
 			*(volatile u64 *)address = random;
 	}
 	return refused;
+}
+
+static void work_under_lock(volatile u64 *lock, u64 address, u64 pages)
+{
+	for (;; address += pages * PAGE_SIZE) {
+		lock[0] = 1;
+		while (!lock[1])
+			;
+		pattern(address, pages, 7, 1);
+		lock[0] = 0;
+		for (volatile u64 turns = 10000000; turns--;)
+			;
+	}
 }
 
 static u64 obey(struct order it)
@@ -103,6 +123,8 @@ static u64 obey(struct order it)
 		while (!*(volatile u64 *)it.a)
 			;
 		return it.b;
+	case ORDER_LOCKED:
+		work_under_lock((void *)it.a, it.b, it.c);
 	default:
 		return wild(it.a, it.b);
 	}

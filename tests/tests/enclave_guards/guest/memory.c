@@ -18,8 +18,7 @@ static u64 group_megabytes(void)
 	return number_in(GROUP "/memory.current", "") >> 20;
 }
 
-/* Moves the process into a new control group. */
-static void confine(const char *memory, const char *swap)
+void confine(const char *memory, const char *swap)
 {
 	rmdir(GROUP);
 	SAME(mkdir(GROUP, 0700), 0);
@@ -93,6 +92,79 @@ SCENARIO(the_last_fork_pays_for_shared_frames)
 	CHECK(megabytes("RssAnon:") < 2);
 }
 
+/* The fork is never run, so nothing tells the driver whose it is. */
+SCENARIO(whoever_holds_an_orphaned_fork_pays_for_it)
+{
+	u64 kinds[] = { MAP_KIND_PRIVATE, MAP_KIND_SHARED, MAP_KIND_FAMILY };
+
+	for (size_t i = 0; i < LENGTH(kinds); i++) {
+		int results[2];
+		char result;
+
+		SAME(pipe(results), 0);
+		if (!fork()) {
+			u64 start = kinds[i] == MAP_KIND_FAMILY ? FAMILY : HEAP;
+			struct thread it = new_enclave(), copy;
+
+			map_inside(&it, start, start == HEAP ? 8 * MEGABYTE :
+				   (ADDRESS_END - FAMILY) / PAGE_SIZE, kinds[i] | READ_WRITE);
+			ORDER(&it, ORDER_FILL, start, 8 * MEGABYTE, 7);
+			copy = fork_enclave(&it);
+			if (fork())
+				_exit(0);
+
+			close(it.file);
+			for (int tries = 0; megabytes("RssAnon:") < 8; tries++)
+				CHECK(tries < 600 && !usleep(100000));
+			SAME(resume(&copy), 0);
+			SAME(ORDER(&copy, ORDER_CHECK, start, 8 * MEGABYTE, 7), 0);
+			close(copy.file);
+			CHECK(megabytes("RssAnon:") < 2);
+			SAME(write(results[1], "+", 1), 1);
+			_exit(0);
+		}
+		close(results[1]);
+		SAME(read(results[0], &result, 1), 1);
+	}
+}
+
+SCENARIO(a_fork_that_cannot_get_its_copies_ends_alone)
+{
+	struct thread it = enclave_with(8 * MEGABYTE, MAP_KIND_PRIVATE);
+
+	for (u64 size = 1; size <= 8; size += 7) {
+		struct thread copy = fork_enclave(&it);
+		pid_t child = fork();
+
+		if (!child) {
+			confine("4M", "0");
+			SAME(resume(&copy), 0);
+			_exit(ORDER(&copy, ORDER_FILL, HEAP, size * MEGABYTE, 8));
+		}
+		close(copy.file);
+		SAME(status_of(child), size < 4 ? 0 : KILLED);
+		SAME(ORDER(&it, ORDER_CHECK, HEAP, 8 * MEGABYTE, 7), 0);
+	}
+}
+
+SCENARIO(pages_that_forks_share_are_evicted_and_can_be_moved)
+{
+	struct thread it, copy;
+
+	confine("max", "max");
+	it = enclave_with(2 * MEGABYTE, MAP_KIND_PRIVATE);
+	copy = fork_enclave(&it);
+	SAME(resume(&copy), 0);
+	reclaim("16M");
+	SAME(megabytes("RssAnon:"), 0);
+	SAME(megabytes("VmSwap:"), 4);
+
+	SAME(OPERATE(&copy, OP_MOVE, HEAP, 2 * MEGABYTE, 2UL * HEAP), 0);
+	SAME(OPERATE(&copy, OP_MOVE, 2UL * HEAP, 2 * MEGABYTE, HEAP), 0);
+	SAME(ORDER(&copy, ORDER_CHECK, HEAP, 2 * MEGABYTE, 7), 0);
+	SAME(ORDER(&it, ORDER_CHECK, HEAP, 2 * MEGABYTE, 7), 0);
+}
+
 SCENARIO(without_swap_a_group_kills_the_enclave_that_outgrows_it)
 {
 	for (u64 size = 4; size <= 16; size += 12) {
@@ -135,6 +207,7 @@ SCENARIO(with_swap_a_fork_need_not_fit_in_memory)
 	confine("3M", "max");
 	it = enclave_with(2 * MEGABYTE, MAP_KIND_PRIVATE);
 	copy = fork_enclave(&it);
+	SAME(ORDER(&it, ORDER_FILL, HEAP, 2 * MEGABYTE, 8), 0);
 	close(it.file);
 	SAME(resume(&copy), 0);
 	SAME(ORDER(&copy, ORDER_CHECK, HEAP, 2 * MEGABYTE, 7), 0);

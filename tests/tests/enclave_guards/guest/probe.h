@@ -71,6 +71,8 @@ u64 load_code(struct thread *thread, const char *code, size_t size);
 /* The number after `key` in a file such as /proc/self/status. */
 u64 number_in(const char *path, const char *key);
 void write_file(const char *path, const char *text);
+/* Moves the process into a new control group. */
+void confine(const char *memory, const char *swap);
 /* As a shell gives it. */
 int status_of(pid_t child);
 /*

@@ -22,13 +22,15 @@ pub fn header() -> Header {
 fn ioctls(header: &mut Header) {
     constants!(header, "VEIL_", driver:
         IOCTL_ENC_CREATE, IOCTL_ENC_ADD, IOCTL_ENC_START, IOCTL_ENC_RUN, IOCTL_ENC_CLIENT,
-        IOCTL_ENC_LIMIT, IOCTL_ENC_EXEC, EXIT_FORKED,
+        IOCTL_ENC_RUN_SHORT, IOCTL_ENC_LIMIT, IOCTL_ENC_EXEC, EXIT_FORKED,
     );
     structure!(header, "veil_enc_add", driver::EncAdd: address, pages, protection, source);
     structure!(header, "veil_enc_start", driver::EncStart:
         entry, stack, stack_pages, signature, thread,
     );
-    structure!(header, "veil_enc_run", driver::EncRun: thread, signal, argument, exit, value, file);
+    structure!(header, "veil_enc_run", driver::EncRun:
+        thread, signal, argument, exit, value, file, busy,
+    );
     structure!(header, "veil_enc_client", driver::EncClient:
         message, message_size, answer, answer_size,
     );
@@ -49,7 +51,7 @@ fn calls(header: &mut Header) {
 fn slots(header: &mut Header) {
     constants!(header, "VEIL_", gate:
         EXIT_INTERRUPTED, EXIT_YIELDED, EXIT_ENDED, EXIT_BUSY, EXIT_NEEDS_FRAMES, EXIT_NEEDS_PAGE,
-        EXIT_NEEDS_LOAN, EXIT_NEEDS_SERVICE, EXIT_NEEDS_FORK,
+        EXIT_NEEDS_LOAN, EXIT_NEEDS_SERVICE, EXIT_NEEDS_FORK, EXIT_NEEDS_RECALL, EXIT_HAS_SPARES,
     );
     structure!(header, "veil_gate_slot", gate::GateSlot:
         state, thread, signal, argument, exit, details,

@@ -47,7 +47,7 @@ static int get_handle(struct veil_enclave *enc)
 	LIST_HEAD(frames);
 	int error;
 
-	if (veil_enc_alloc_frames(&frames, FIRST_FRAMES, FIRST_FRAMES, 0) < 0)
+	if (veil_enc_alloc_frames(enc, &frames, FIRST_FRAMES, FIRST_FRAMES) < 0)
 		return -ENOMEM;
 
 	call.size = veil_enc_list_frames(enc->list, &frames);
@@ -86,13 +86,16 @@ struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent)
 	enc->spent = ULONG_MAX;
 	enc->list = (void *)__get_free_page(GFP_KERNEL_ACCOUNT);
 
-	error = enc->list ? get_handle(enc) : -ENOMEM;
+	error = enc->list ? veil_enc_enlist(enc, parent) : -ENOMEM;
+	if (!error) {
+		error = get_handle(enc);
+		if (error)
+			veil_enc_delist(enc);
+	}
 	if (error) {
 		veil_enc_put(enc);
 		return ERR_PTR(error);
 	}
-	veil_enc_enlist(enc, parent);
-	veil_enc_account(enc, FIRST_FRAMES, 0);
 	return enc;
 }
 
@@ -111,7 +114,6 @@ static int add_frames(struct veil_enclave *enc, struct veil_enc_add *add, u64 pa
 			error = veil_enc_call(enc, &call);
 		}
 		if (!error) {
-			veil_enc_account(enc, call.size / sizeof(u64), 0);
 			enc->added_end = add->address + pages * PAGE_SIZE;
 			return 0;
 		}
@@ -127,7 +129,8 @@ static int add_contents(struct veil_enclave *enc, struct veil_enc_add *add, unsi
 	LIST_HEAD(frames);
 	int error = 0;
 
-	if (pages > veil_enc_allowance(enc) || veil_enc_alloc_frames(&frames, pages, pages, 0) < 0)
+	if (pages > veil_enc_allowance(enc) ||
+	    veil_enc_alloc_frames(enc, &frames, pages, pages) < 0)
 		return -ENOMEM;
 
 	list_for_each_entry(page, &frames, lru) {
@@ -229,7 +232,7 @@ static void destroy(struct veil_enclave *enc)
 					max(max_pfn, PFN_DOWN(SZ_4G));
 		do {
 			error = veil_enc_insist(enc, &call);
-			veil_enc_take_back(enc, &call);
+			veil_enc_take_back(&call);
 			cond_resched();
 		} while (call.reply.incomplete);
 

@@ -87,7 +87,7 @@ void veil_enc_detach_evicted(struct veil_enclave *enc, u64 start, u64 end, struc
 		cond_resched();
 	}
 	if (count)
-		veil_enc_account(enc, 0, -count);
+		veil_enc_count_swapped(enc, -count);
 }
 
 void veil_enc_free_evicted(struct list_head *detached)
@@ -112,7 +112,7 @@ int veil_enc_share_evicted(struct veil_enclave *enc, struct veil_enclave *copy)
 			return -ENOMEM;
 		refcount_inc(&page->text->references);
 		rb_add(&page->node, &copy->evicted, address_less);
-		veil_enc_account(copy, 0, 1);
+		veil_enc_count_swapped(copy, 1);
 		cond_resched();
 	}
 	return 0;
@@ -171,6 +171,21 @@ static void keep(struct veil_enclave *enc, struct veil_enc_page *given, struct l
 	rb_add(&page->node, &enc->evicted, address_less);
 }
 
+/* A page that a fork still shares is encrypted into another frame, which the pool may lack. */
+static int ask_for_pages(struct veil_enclave *enc, struct veil_enc_call *call)
+{
+	int error;
+
+	call->request.argument = 1;
+	error = veil_enc_call(enc, call);
+	if (error || call->reply_size || !call->reply.pages)
+		return error;
+
+	call->request.argument = !veil_enc_donate_in_reclaim(enc, call->request.pages);
+	clear_bit(VEIL_ENC_POOL_SPENT, &enc->spent);
+	return veil_enc_call(enc, call);
+}
+
 /**
  * veil_enc_evict() - Have the service give up pages that were not used lately
  * @enc: the enclave, locked by a task in reclaim
@@ -190,13 +205,13 @@ long veil_enc_evict(struct veil_enclave *enc, unsigned int pages, bool *wrapped)
 	int error;
 
 	call.request.pages = alloc_records(&spares, min(pages, VEIL_ENC_MAX_PAGES));
-	error = call.request.pages ? veil_enc_call(enc, &call) : -ENOMEM;
+	error = call.request.pages ? ask_for_pages(enc, &call) : -ENOMEM;
 	*wrapped = !call.reply.incomplete;
 
 	count = min_t(u64, call.reply_size / sizeof(*given), call.request.pages);
 	for (long i = 0; i < count; i++)
 		keep(enc, &given[i], &spares);
-	veil_enc_account(enc, -count, count);
+	veil_enc_count_swapped(enc, count);
 
 	list_for_each_entry_safe(spare, next, &spares, detached) {
 		kfree(spare->text);
@@ -270,7 +285,6 @@ static int give_back(struct veil_enclave *enc, u64 address, struct ciphertext *t
 		return error;
 
 	list_del(&frame->lru);
-	veil_enc_account(enc, 1, 0);
 	veil_enc_detach_evicted(enc, address, address + PAGE_SIZE, restored);
 	return 0;
 }
@@ -284,7 +298,7 @@ static int restore_run(struct veil_enclave *enc, u64 address, struct ciphertext 
 	LIST_HEAD(frames);
 
 	veil_enc_note_memcg(enc);
-	count = veil_enc_alloc_frames(&frames, 1, most, 0);
+	count = veil_enc_alloc_frames(enc, &frames, 1, most);
 	error = min(count, 0);
 	list_for_each_entry(frame, &frames, lru)
 		error = error ?: read_text(texts[i++], frame);

@@ -118,14 +118,14 @@ static long hand_over(struct veil_enclave *copy, u64 __user *place)
 	return 0;
 }
 
-static long ioctl_run(struct veil_enclave *enc, struct veil_enc_run __user *argument)
+static long ioctl_run(struct veil_enclave *enc, struct veil_enc_run __user *argument, size_t size)
 {
 	struct veil_enclave *copy = NULL;
-	struct veil_enc_run run;
+	struct veil_enc_run run = {};
 	bool signal;
 	int error;
 
-	if (copy_from_user(&run, argument, sizeof(run)))
+	if (copy_from_user(&run, argument, size))
 		return -EFAULT;
 
 	error = READ_ONCE(enc->owner) ? 0 : veil_enc_adopt(enc);
@@ -202,7 +202,8 @@ long veil_enc_ioctl(struct file *file, unsigned int command, unsigned long value
 	case VEIL_IOCTL_ENC_LIMIT:
 		return enc ? ioctl_prepare(enc, command, argument) : -EINVAL;
 	case VEIL_IOCTL_ENC_RUN:
-		return enc ? ioctl_run(enc, argument) : -EINVAL;
+	case VEIL_IOCTL_ENC_RUN_SHORT:
+		return enc ? ioctl_run(enc, argument, _IOC_SIZE(command)) : -EINVAL;
 	case VEIL_IOCTL_ENC_CLIENT:
 		return enc ? ioctl_client(enc, argument) : -EINVAL;
 	case VEIL_IOCTL_ENC_EXEC:

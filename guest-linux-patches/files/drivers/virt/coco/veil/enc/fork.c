@@ -6,6 +6,9 @@
 
 #include "internal.h"
 
+/* Besides its page tables, a copy needs a thread and the first pages that it writes. */
+#define FIRST_NEEDS	16
+
 static void do_nothing(void *unused)
 {
 }
@@ -40,6 +43,7 @@ static int copy_memory(struct veil_enclave *enc, struct veil_enclave *copy, u64 
 			error = veil_enc_call(enc, &call);
 		if (!error && !call.reply.incomplete) {
 			*new_thread = call.reply.thread;
+			veil_enc_note_fork(enc, copy, call.reply.pages);
 			return 0;
 		}
 		error = fatal_signal_pending(current) ? -EINTR : veil_enc_make_room(copy, error);
@@ -48,18 +52,20 @@ static int copy_memory(struct veil_enclave *enc, struct veil_enclave *copy, u64 
 	return error;
 }
 
-/*
- * Nothing can be evicted while the service copies. So if the copy does not fit,
- * its frames come first: the pressure evicts pages, which then need no copy.
- */
-static void reserve_frames(struct veil_enclave *enc, struct veil_enclave *copy)
+/* Nothing can be evicted while the service copies, so the copy's frames come first. */
+static int reserve_frames(struct veil_enclave *copy, u64 tables)
 {
-	if (!veil_enc_would_swap(READ_ONCE(enc->frames)))
-		return;
+	long wanted = READ_ONCE(copy->frames) + tables + FIRST_NEEDS, lacking;
 
-	while (READ_ONCE(copy->frames) < READ_ONCE(enc->frames) && !fatal_signal_pending(current) &&
-	       !veil_enc_donate(copy, __GFP_RETRY_MAYFAIL))
+	while ((lacking = wanted - READ_ONCE(copy->frames)) > 0) {
+		if (fatal_signal_pending(current))
+			return -EINTR;
+		/* It may still have enough. */
+		if (veil_enc_donate_up_to(copy, lacking))
+			break;
 		cond_resched();
+	}
+	return 0;
 }
 
 static void set_evictable(struct veil_enclave *enc, bool evictable)
@@ -68,14 +74,16 @@ static void set_evictable(struct veil_enclave *enc, bool evictable)
 	enc->evictable = evictable;
 }
 
-static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 thread,
+static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 thread, u64 tables,
 		     u64 *new_thread)
 {
 	int error;
 
 	copy->limit = enc->limit;
 	copy->limited = enc->limited;
-	reserve_frames(enc, copy);
+	error = reserve_frames(copy, tables);
+	if (error)
+		return error;
 
 	set_evictable(enc, false);
 	scoped_guard(mutex, &enc->lock)
@@ -91,13 +99,14 @@ static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 th
 	return 0;
 }
 
-static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread, u64 *new_thread)
+static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread, u64 tables,
+					    u64 *new_thread)
 {
 	struct veil_enc_call call = { .number = VEIL_ENC_DECLINE, .request.argument = thread };
 	struct veil_enclave *copy = veil_enc_create(enc->flags, enc);
 
 	if (!IS_ERR(copy)) {
-		if (!fill_copy(enc, copy, thread, new_thread))
+		if (!fill_copy(enc, copy, thread, tables, new_thread))
 			return copy;
 		veil_enc_close(copy);
 	}
@@ -111,18 +120,20 @@ static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread
  * veil_enc_fork() - Answer a thread's request to fork
  * @enc: the enclave, with nothing held
  * @thread: the thread that asks
+ * @tables: how many page tables the copy will need
  * @new_thread: receives the copy's thread
  *
  * The calling process pays for the copy until another one runs it.
  *
  * Return: the copy, NULL if the thread was told that there is none, or an error.
  */
-struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 *new_thread)
+struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 tables,
+				   u64 *new_thread)
 {
 	struct veil_enclave *copy = ERR_PTR(-EINTR);
 
 	if (!stop_others(enc)) {
-		copy = copy_or_decline(enc, thread, new_thread);
+		copy = copy_or_decline(enc, thread, tables, new_thread);
 		up_write(&enc->activity);
 	}
 	resume_others(enc);

@@ -8,6 +8,7 @@
 
 #include <linux/gfp.h>
 #include <linux/io.h>
+#include <linux/memcontrol.h>
 #include <linux/minmax.h>
 #include <linux/sched/signal.h>
 #include <linux/set_memory.h>
@@ -24,28 +25,46 @@
 
 static_assert(MOST_DONATION == 1 << PMD_ORDER);
 
+/* A task that was killed comes here only to finish what it does under its family's lock. */
+static gfp_t last_resort(void)
+{
+	struct mem_cgroup *own, *memcg;
+	long excess = 0;
+
+	if (!fatal_signal_pending(current))
+		return 0;
+
+	own = get_mem_cgroup_from_current();
+	for (memcg = own; memcg; memcg = parent_mem_cgroup(memcg))
+		excess = max_t(long, excess,
+			       page_counter_read(&memcg->memory) - READ_ONCE(memcg->memory.max));
+	mem_cgroup_put(own);
+	return excess < VEIL_ENC_OVERDRAFT ? __GFP_HIGH : 0;
+}
+
 /**
  * veil_enc_alloc_frames() - Allocate frames at the calling task's expense
+ * @enc: the enclave on whose account they go
  * @frames: an empty list, which gets them
- * @least: how many are needed
+ * @least: how many are needed, even if a process must be killed for them
  * @most: how many to take if they are easy to get
- * @effort: for the needed ones: 0 to kill a process if need be, or __GFP_RETRY_MAYFAIL
  *
  * Return: their number, or -ENOMEM with the list empty.
  */
-int veil_enc_alloc_frames(struct list_head *frames, unsigned int least, unsigned int most,
-			  gfp_t effort)
+int veil_enc_alloc_frames(struct veil_enclave *enc, struct list_head *frames, unsigned int least,
+			  unsigned int most)
 {
 	unsigned int count;
 	struct page *page;
 
 	for (count = 0; count < most; count++) {
 		page = alloc_page(GFP_KERNEL_ACCOUNT | __GFP_NOWARN |
-				  (count < least ? effort : __GFP_NORETRY));
+				  (count < least ? last_resort() : __GFP_NORETRY));
 		if (!page)
 			break;
 		list_add_tail(&page->lru, frames);
 	}
+	veil_enc_bill_frames(enc, frames);
 	if (count >= least)
 		return count;
 
@@ -72,11 +91,12 @@ int veil_enc_hide_frames(struct list_head *frames)
 	return 0;
 }
 
-/* No TLB holds an entry that is not present, so this needs no flush. */
+/* Also refunds the frame. No TLB holds an entry that is not present, so this needs no flush. */
 struct page *veil_enc_reveal_frame(u64 frame)
 {
 	struct page *page = pfn_to_page(PHYS_PFN(frame));
 
+	veil_enc_refund_frame(page);
 	if (!kernel_page_present(page))
 		set_direct_map_default_noflush(page);
 	return page;
@@ -105,72 +125,109 @@ size_t veil_enc_list_frames(u64 *list, struct list_head *frames)
 }
 
 /* Frees the frames in a reply, and returns their number. */
-long veil_enc_take_back(struct veil_enclave *enc, struct veil_enc_call *call)
+long veil_enc_take_back(struct veil_enc_call *call)
 {
 	long count = min(call->reply_size, call->capacity) / sizeof(u64);
 	u64 *frames = call->list;
 
 	for (long i = 0; i < count; i++)
 		__free_page(veil_enc_reveal_frame(frames[i]));
-	veil_enc_account(enc, -count, 0);
 	return count;
+}
+
+/* Frees some frames of the pool of a locked enclave, and returns their number. */
+long veil_enc_shrink(struct veil_enclave *enc, unsigned long most)
+{
+	struct veil_enc_call call = {
+		.number = VEIL_ENC_SHRINK,
+		.request.pages = min(most, VEIL_ENC_MAX_FRAMES),
+		.capacity = PAGE_SIZE,
+	};
+
+	return veil_enc_call(enc, &call) ? 0 : veil_enc_take_back(&call);
 }
 
 /* Only if one is free: no reclaim is worth it. */
 static bool alloc_large_page(struct veil_enclave *enc, struct list_head *frames)
 {
 	gfp_t gfp = (GFP_KERNEL_ACCOUNT | __GFP_NOWARN | __GFP_NOMEMALLOC) & ~__GFP_RECLAIM;
-	struct page *page;
+	struct page *page = alloc_pages(gfp, PMD_ORDER);
 
-	if (READ_ONCE(enc->frames) < GETS_LARGE_PAGES || veil_enc_allowance(enc) < MOST_DONATION)
-		return false;
-
-	page = alloc_pages(gfp, PMD_ORDER);
 	if (!page)
 		return false;
 
 	split_page(page, PMD_ORDER);
 	for (int i = 0; i < MOST_DONATION; i++)
 		list_add_tail(&page[i].lru, frames);
+	veil_enc_bill_frames(enc, frames);
 	return true;
 }
 
-static int give(struct veil_enclave *enc, struct list_head *frames, int count)
+/* Moves frames into the pool, or else frees them. */
+static int give(struct veil_enclave *enc, struct list_head *frames, bool locked)
 {
-	struct veil_enc_call call = { .number = VEIL_ENC_DONATE, .request.pages = count };
-	int error;
+	struct veil_enc_call call = { .number = VEIL_ENC_DONATE };
+	int error = veil_enc_hide_frames(frames);
 
-	guard(mutex)(&enc->lock);
-	call.size = veil_enc_list_frames(enc->list, frames);
-	error = veil_enc_insist(enc, &call);
-	if (!error)
-		veil_enc_account(enc, count, 0);
+	if (!error) {
+		if (!locked)
+			mutex_lock(&enc->lock);
+		call.size = veil_enc_list_frames(enc->list, frames);
+		call.request.pages = call.size / sizeof(u64);
+		error = veil_enc_insist(enc, &call);
+		if (!locked)
+			mutex_unlock(&enc->lock);
+	}
+	if (error)
+		veil_enc_free_frames(frames);
 	return error;
 }
 
-/* Adds at least one frame to the pool, with @effort as for veil_enc_alloc_frames(). */
-int veil_enc_donate(struct veil_enclave *enc, gfp_t effort)
+static int donate(struct veil_enclave *enc, long most, bool large)
 {
-	unsigned long most = clamp(READ_ONCE(enc->frames) / 4, LEAST_DONATION, MOST_DONATION);
 	LIST_HEAD(frames);
-	int count, error;
 
-	most = min(most, veil_enc_allowance(enc));
-	if (!most)
+	if (most <= 0)
 		return -ENOMEM;
 
 	veil_enc_note_memcg(enc);
-	if (alloc_large_page(enc, &frames))
-		count = MOST_DONATION;
-	else
-		count = veil_enc_alloc_frames(&frames, 1, most, effort);
-	if (count < 0)
-		return count;
+	if (!(large && alloc_large_page(enc, &frames)) &&
+	    veil_enc_alloc_frames(enc, &frames, 1, min(most, MOST_DONATION)) < 0)
+		return -ENOMEM;
+	return give(enc, &frames, false);
+}
 
-	error = veil_enc_hide_frames(&frames) ?: give(enc, &frames, count);
-	if (error)
-		veil_enc_free_frames(&frames);
-	return error;
+/* Adds at least one frame to the pool, and more the larger the enclave is. */
+int veil_enc_donate(struct veil_enclave *enc)
+{
+	long frames = READ_ONCE(enc->frames), allowance = veil_enc_allowance(enc);
+
+	return donate(enc, min(max(frames / 4, LEAST_DONATION), allowance),
+		      frames >= GETS_LARGE_PAGES && allowance >= MOST_DONATION);
+}
+
+int veil_enc_donate_up_to(struct veil_enclave *enc, long most)
+{
+	most = min(most, veil_enc_allowance(enc));
+	return donate(enc, most, most >= MOST_DONATION);
+}
+
+/* For a thread that holds its family's lock, and was refused. */
+int veil_enc_overdraw(struct veil_enclave *enc)
+{
+	long allowance = veil_enc_allowance(enc) + VEIL_ENC_OVERDRAFT;
+
+	return donate(enc, min(allowance, LEAST_DONATION), false);
+}
+
+/* The enclave is locked, but a task in reclaim never waits for memory. */
+int veil_enc_donate_in_reclaim(struct veil_enclave *enc, unsigned int most)
+{
+	LIST_HEAD(frames);
+
+	if (!(current->flags & PF_MEMALLOC) || veil_enc_alloc_frames(enc, &frames, 1, most) < 0)
+		return -ENOMEM;
+	return give(enc, &frames, true);
 }
 
 /**
@@ -182,12 +239,12 @@ int veil_enc_donate(struct veil_enclave *enc, gfp_t effort)
  */
 int veil_enc_make_room(struct veil_enclave *enc, int error)
 {
-	if (error != -ENOSPC && error != -EAGAIN)
+	if (error == -ENOSPC)
+		return veil_enc_donate(enc);
+	if (error != -EAGAIN)
 		return error;
 	if (fatal_signal_pending(current))
 		return -EINTR;
-	if (error == -ENOSPC)
-		return veil_enc_donate(enc, 0);
 
 	schedule_timeout_killable(1);
 	return 0;

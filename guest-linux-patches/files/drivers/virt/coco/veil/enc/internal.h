@@ -14,6 +14,9 @@
 #include <linux/wait.h>
 #include <uapi/linux/veil_enc.h>
 
+/* By how many frames a thread that holds its family's lock may exceed any limit. */
+#define VEIL_ENC_OVERDRAFT	256
+
 /* Bits in veil_enclave.spent: reclaim found nothing there, and no thread has run since. */
 enum {
 	VEIL_ENC_POOL_SPENT,
@@ -51,7 +54,11 @@ enum {
  * @family: a ring of the forks that may share frames
  * @payer: the address space whose counters include @frames and @swapped
  * @memcg: the control group that paid for the last frames
- * @frames: those given, less those that came back. Only a family's sum is exact.
+ * @account: for the frames that it is given, or NULL once it is destroyed
+ * @accounts: that one, and those that it has inherited
+ * @original: its nearest living ancestor, if it is a fork under a limit
+ * @shared: how many of that one's pages it began with
+ * @frames: the sum of @accounts
  * @swapped: the number of evicted pages
  */
 struct veil_enclave {
@@ -85,6 +92,10 @@ struct veil_enclave {
 	struct list_head family;
 	struct mm_struct *payer;
 	struct mem_cgroup *memcg;
+	struct veil_enc_account *account;
+	struct list_head accounts;
+	struct veil_enclave *original;
+	long shared;
 	long frames;
 	long swapped;
 };
@@ -126,12 +137,17 @@ struct veil_enc_call {
 })
 
 /* account.c */
-void veil_enc_enlist(struct veil_enclave *enc, struct veil_enclave *parent);
+int veil_enc_enlist(struct veil_enclave *enc, struct veil_enclave *parent);
 void veil_enc_delist(struct veil_enclave *enc);
 void veil_enc_bill_current(struct veil_enclave *enc);
+bool veil_enc_find_orphans(bool *unowned);
+void veil_enc_bill_if_orphan(struct veil_enclave *enc, struct mm_struct *mm);
 void veil_enc_note_memcg(struct veil_enclave *enc);
-void veil_enc_account(struct veil_enclave *enc, long frames, long swapped);
-unsigned long veil_enc_allowance(struct veil_enclave *enc);
+void veil_enc_note_fork(struct veil_enclave *enc, struct veil_enclave *copy, long shared);
+void veil_enc_bill_frames(struct veil_enclave *enc, struct list_head *frames);
+void veil_enc_refund_frame(struct page *frame);
+void veil_enc_count_swapped(struct veil_enclave *enc, long pages);
+long veil_enc_allowance(struct veil_enclave *enc);
 unsigned long veil_enc_count_reclaimable(struct mem_cgroup *memcg, unsigned long wanted);
 struct veil_enclave *veil_enc_next_reclaimable(struct mem_cgroup *memcg, unsigned long wanted);
 
@@ -157,27 +173,35 @@ void veil_enc_free_evicted(struct list_head *detached);
 int veil_enc_share_evicted(struct veil_enclave *enc, struct veil_enclave *copy);
 
 /* fork.c */
-struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 *new_thread);
+struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 tables,
+				   u64 *new_thread);
 
 /* frames.c */
-int veil_enc_alloc_frames(struct list_head *frames, unsigned int least, unsigned int most,
-			  gfp_t effort);
+int veil_enc_alloc_frames(struct veil_enclave *enc, struct list_head *frames, unsigned int least,
+			  unsigned int most);
 int veil_enc_hide_frames(struct list_head *frames);
 void veil_enc_free_frames(struct list_head *frames);
 struct page *veil_enc_reveal_frame(u64 frame);
 size_t veil_enc_list_frames(u64 *list, struct list_head *frames);
-long veil_enc_take_back(struct veil_enclave *enc, struct veil_enc_call *call);
-int veil_enc_donate(struct veil_enclave *enc, gfp_t effort);
+long veil_enc_take_back(struct veil_enc_call *call);
+long veil_enc_shrink(struct veil_enclave *enc, unsigned long most);
+int veil_enc_donate(struct veil_enclave *enc);
+int veil_enc_donate_up_to(struct veil_enclave *enc, long most);
+int veil_enc_donate_in_reclaim(struct veil_enclave *enc, unsigned int most);
+int veil_enc_overdraw(struct veil_enclave *enc);
 int veil_enc_make_room(struct veil_enclave *enc, int error);
 
 /* loan.c */
 int veil_enc_lend(struct veil_enclave *enc, u64 thread, u64 address, u64 source, bool write);
 void veil_enc_recall(struct veil_enclave *enc, unsigned long start, unsigned long end);
+void veil_enc_recall_at(struct veil_enclave *enc, u64 start, u64 end);
 void veil_enc_forget_loans(struct veil_enclave *enc, u64 start, u64 end);
+
+/* orphan.c */
+void veil_enc_watch_for_orphans(void);
 
 /* reclaim.c */
 void veil_enc_offer_to_reclaim(struct mem_cgroup *memcg);
-bool veil_enc_would_swap(long frames);
 
 /* run.c */
 int veil_enc_lend_slots(void);

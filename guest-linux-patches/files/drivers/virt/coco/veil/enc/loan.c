@@ -9,6 +9,7 @@
 
 #include <linux/io.h>
 #include <linux/minmax.h>
+#include <linux/pagemap.h>
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
 
@@ -111,6 +112,29 @@ void veil_enc_recall(struct veil_enclave *enc, unsigned long start, unsigned lon
 		recall_from(enc, loan, end);
 }
 
+/* Recalls all loans at the enclave's addresses from @start to @end. */
+void veil_enc_recall_at(struct veil_enclave *enc, u64 start, u64 end)
+{
+	struct loan *loan;
+
+	guard(mutex)(&enc->lock);
+	while ((loan = first_at(enc, start)) && loan->address < end)
+		recall_from(enc, loan, loan->source + (end - loan->address));
+}
+
+static int get_first_page(struct offer *offer, unsigned int flags)
+{
+	char __user *source = (char __user *)offer->source;
+
+	if (!fatal_signal_pending(current))
+		return get_user_pages_unlocked(offer->source, 1, offer->pages, flags);
+
+	/* That would refuse a killed task, which may yet have its family's lock to release. */
+	if (flags & FOLL_WRITE ? fault_in_safe_writeable(source, 1) : fault_in_readable(source, 1))
+		return -EINTR;
+	return get_user_pages_fast_only(offer->source, 1, flags, offer->pages) ?: -EINTR;
+}
+
 /*
  * Faults the first page in, and adds those that are present already. Pages that
  * the process could write at once are lent for writing, to save a second fault.
@@ -124,7 +148,7 @@ static int gather(struct offer *offer, bool write, unsigned int most)
 	if (found <= 0) {
 		unsigned int flags = write ? FOLL_WRITE : 0;
 
-		found = get_user_pages_unlocked(offer->source, 1, offer->pages, flags);
+		found = get_first_page(offer, flags);
 		if (found <= 0)
 			return found ?: -EFAULT;
 		if (most > 1)

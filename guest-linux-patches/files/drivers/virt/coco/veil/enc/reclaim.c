@@ -28,22 +28,6 @@ static bool has_swap(struct mem_cgroup *memcg)
 	return (memcg ? mem_cgroup_get_nr_swap_pages(memcg) : get_nr_swap_pages()) > 0;
 }
 
-/* Whether the calling task can get so many frames only by having others swapped out. */
-bool veil_enc_would_swap(long frames)
-{
-	struct mem_cgroup *own = get_mem_cgroup_from_current();
-	long room = si_mem_available();
-	bool would_swap;
-
-	for (struct mem_cgroup *memcg = own; memcg; memcg = parent_mem_cgroup(memcg))
-		room = min_t(long, room,
-			     READ_ONCE(memcg->memory.max) - page_counter_read(&memcg->memory));
-
-	would_swap = room < frames && has_swap(own);
-	mem_cgroup_put(own);
-	return would_swap;
-}
-
 /* The _SPENT bits of the kinds of memory that this reclaimer can use. */
 static unsigned long wanted_by(struct shrink_control *control)
 {
@@ -57,20 +41,14 @@ static unsigned long wanted_by(struct shrink_control *control)
 
 static unsigned long shrink_pool(struct veil_enclave *enc, unsigned long most)
 {
-	struct veil_enc_call call = {
-		.number = VEIL_ENC_SHRINK,
-		.request.pages = min(most, VEIL_ENC_MAX_FRAMES),
-		.capacity = PAGE_SIZE,
-	};
 	long count;
 
 	guard(mutex)(&enc->lock);
-	if (atomic_read(&enc->growing) || test_and_set_bit(VEIL_ENC_POOL_SPENT, &enc->spent) ||
-	    veil_enc_call(enc, &call))
+	if (atomic_read(&enc->growing) || test_and_set_bit(VEIL_ENC_POOL_SPENT, &enc->spent))
 		return 0;
 
-	count = veil_enc_take_back(enc, &call);
-	if (count == call.request.pages)
+	count = veil_enc_shrink(enc, most);
+	if (count == min(most, VEIL_ENC_MAX_FRAMES))
 		clear_bit(VEIL_ENC_POOL_SPENT, &enc->spent);
 	mm_account_reclaimed_pages(count);
 	return count;

@@ -11,20 +11,18 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
+use veil_deb::{Deb, EPOCH};
 
 use crate::parts::{self, INSTALL_TREE, Part};
 use crate::process::CommandExt;
 use crate::project::Project;
 use crate::rust::{self, Company};
 use crate::{cache, files, progress};
-use deb::Deb;
 
 pub const PACKAGES: &[&str] = &["dpkg-dev", "help2man"];
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const TOP: &str = concat!("veil-", env!("CARGO_PKG_VERSION"));
-/// The time of every packaged file: 1 January 2026. Some tools take 0 for a mistake.
-const EPOCH: &str = "1767225600";
 
 /// Below a prefix, these hold nothing but Veil's files.
 const OWN_FOLDERS: [&str; 3] = ["libexec/veil", "share/doc/veil", "share/veil"];
@@ -176,6 +174,7 @@ fn pack(work: TempDir, out: &Path) -> Result<[PathBuf; 2]> {
     fs::rename(zsh.join("site-functions"), zsh.join("vendor-completions"))?;
     let package = Deb {
         name: "veil",
+        section: "admin",
         description: &[
             "security monitor for AMD SEV-SNP virtual machines",
             "Veil runs above Linux inside a confidential VM, and keeps its promises after",
@@ -190,7 +189,7 @@ fn pack(work: TempDir, out: &Path) -> Result<[PathBuf; 2]> {
         ],
     };
     let file = out.join(package.file_name());
-    package.build(&root, &file)?;
+    deb::build(&package, &root, &file)?;
     Ok([tarball, file])
 }
 

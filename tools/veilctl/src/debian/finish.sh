@@ -33,6 +33,11 @@ tmpfs /var/tmp tmpfs nosuid,nodev,mode=1777,size=10% 0 0
 END
 rm -rf /var/log/journal
 
+put /etc/udev/rules.d/10-veil-disks.rules <<'END'
+# The host writes these disks. It must not get to name devices, or to have LVM or mdadm start them.
+SUBSYSTEM=="block", KERNEL=="vd*", ENV{UDEV_DISABLE_PERSISTENT_STORAGE_RULES_FLAG}="1"
+END
+
 # Otherwise journald turns auditing off, and logins go unrecorded.
 put /etc/systemd/journald.conf.d/veil.conf <<'END'
 [Journal]
@@ -123,6 +128,7 @@ if [ -e /tmp/headers.deb ]; then
 	fi
 	find /var/lib/dkms -name make.log -delete
 fi
+sh /tmp/acls.sh
 [ ! -e /tmp/ids ] || sh /tmp/accounts.sh
 rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/0000* /var/cache/debconf/*-old
 

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 pub use self::disk::{MARK, Tree};
 use self::recipe::Recipe;
-pub use self::tool::EPOCH;
 use crate::config::Image;
 use crate::git;
 use crate::project::{Project, ROOT_FILE, ROOT_RECORD_FILE};

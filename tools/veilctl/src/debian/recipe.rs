@@ -11,10 +11,11 @@ use std::thread;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
+use veil_deb::EPOCH;
 
 use super::ids;
 use super::signing::copy_archive;
-use super::tool::{EPOCH, Tool, finish, finish_or_stop};
+use super::tool::{Tool, finish, finish_or_stop};
 use crate::config::{Image, Name};
 use crate::files::Output;
 use crate::kernel::Kernel;
@@ -28,10 +29,16 @@ const MMDEBSTRAP: Tool = Tool("mmdebstrap", "mmdebstrap");
 const TAR2SQFS: Tool = Tool("tar2sqfs", "squashfs-tools-ng");
 const TAR: Tool = Tool("tar", "tar");
 
-const BASE_PACKAGES: [&str; 4] = ["dbus", "kmod", "systemd-sysv", "udev"];
+const BASE_PACKAGES: [&str; 5] = ["acl", "dbus", "kmod", "systemd-sysv", "udev"];
 const DISK_PACKAGES: [&str; 2] = ["cryptsetup-bin", "e2fsprogs"];
 /// What goes into the root's /tmp, where the first of them runs.
-const INPUTS: [&str; 4] = ["finish.sh", "accounts.sh", "setup.sh", "files.tar"];
+const INPUTS: [&str; 5] = [
+    "finish.sh",
+    "acls.sh",
+    "accounts.sh",
+    "setup.sh",
+    "files.tar",
+];
 /// These go there too, if the image has data disks or dkms.
 const IDS: &str = "ids";
 const HEADERS: &str = "headers.deb";
@@ -51,8 +58,9 @@ impl<'a> Recipe<'a> {
             .permissions(Permissions::from_mode(0o700))
             .tempdir())
         .context("cannot make a temporary folder")?;
-        let [script, accounts, setup, archive] = INPUTS.map(|it| folder.path().join(it));
+        let [script, acls, accounts, setup, archive] = INPUTS.map(|it| folder.path().join(it));
         fs::write(script, include_str!("finish.sh"))?;
+        fs::write(acls, include_str!("acls.sh"))?;
         fs::write(accounts, include_str!("accounts.sh"))?;
         fs::write(setup, &image.setup)?;
         let archive = File::create(archive)?;

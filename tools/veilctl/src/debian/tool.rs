@@ -8,9 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-
-/// No file is newer than this: 1 January 2026. A password that was set at 0 would have expired.
-pub const EPOCH: &str = "1767225600";
+use veil_deb::EPOCH;
 
 /// An outside program, and the Debian package that has it.
 pub struct Tool(pub &'static str, pub &'static str);

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use veil_deb::Deb;
 use veil_kbuild::run;
 
 use super::Kernel;
-use crate::debian::EPOCH;
 
 impl Kernel {
     /// What the tree's programs need.
@@ -25,15 +25,6 @@ impl Kernel {
         let tree = root.join("usr/src").join(&name);
         run(Command::new("cp").arg("-rT").args([self.headers()?, tree]))?;
         symlink(format!("/usr/src/{name}"), modules.join("build"))?;
-        let control = format!(
-            "Package: {}\nVersion: {}\nArchitecture: amd64\nMaintainer: The Veil developers\n\
-             Section: kernel\nDepends: {}\nRecommends: libssl3\nProvides: linux-headers\n\
-             Description: headers for building modules for Veil's Linux {release}\n",
-            name.to_lowercase().replace('_', "-"),
-            env!("CARGO_PKG_VERSION"),
-            Self::BUILD_PACKAGES.join(", "),
-        );
-        fs::write(root.join("DEBIAN/control"), control)?;
         let script = root.join("DEBIAN/postinst");
         let hooks = "/etc/kernel/header_postinst.d";
         let text = format!(
@@ -41,13 +32,18 @@ impl Kernel {
         );
         fs::write(&script, text)?;
         fs::set_permissions(script, Permissions::from_mode(0o755))?;
-        run(Command::new("chmod")
-            .args(["-R", "a+rX,go-w,ug-s"])
-            .arg(root))?;
-
-        let mut dpkg = Command::new("dpkg-deb");
-        dpkg.env("SOURCE_DATE_EPOCH", EPOCH);
-        dpkg.args(["--root-owner-group", "-Zgzip", "-z1", "--build"]);
-        run(dpkg.args([root, package])).map(drop)
+        let deb = Deb {
+            name: &name.to_lowercase().replace('_', "-"),
+            section: "kernel",
+            description: &[&format!(
+                "headers for building modules for Veil's Linux {release}"
+            )],
+            fields: &[
+                format!("Depends: {}", Self::BUILD_PACKAGES.join(", ")),
+                "Recommends: libssl3".into(),
+                "Provides: linux-headers".into(),
+            ],
+        };
+        deb.build(root, package)
     }
 }

@@ -4,9 +4,9 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use anyhow::Result;
+use veil_deb::{Deb, EPOCH};
 
-use super::deb::Deb;
-use super::licences;
+use super::{deb, licences};
 use crate::process::CommandExt;
 use crate::project::Project;
 use crate::{files, rust};
@@ -16,6 +16,7 @@ pub const FILE: &str = "share/veil/guest/veil-guest-tools.deb";
 
 pub const DEB: Deb = Deb {
     name: "veil-guest-tools",
+    section: "admin",
     description: &[
         "tools for Linux under the Veil security monitor",
         "The veil command reaches the monitor's services from inside the guest.",
@@ -48,7 +49,7 @@ pub fn build(project: &Project) -> Result<()> {
     files::copy(&script, &root.join("DEBIAN/postinst"))?;
 
     let mut help = Command::new("help2man");
-    help.env("SOURCE_DATE_EPOCH", super::EPOCH);
+    help.env("SOURCE_DATE_EPOCH", EPOCH);
     help.args(["--no-info", "--name=reach Veil from inside the guest"]);
     let page = help.arg(&program).read()?;
     files::write(&usr.join("share/man/man1/veil.1"), page)?;
@@ -57,5 +58,5 @@ pub fn build(project: &Project) -> Result<()> {
     licences::write(project, &["veil"], &documents)?;
     let copyright = project.root.join("packaging/guest-tools.copyright");
     files::copy(&copyright, &documents.join("copyright"))?;
-    DEB.build(root, &project.installed(FILE))
+    deb::build(&DEB, root, &project.installed(FILE))
 }

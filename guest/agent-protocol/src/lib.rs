@@ -18,3 +18,7 @@ pub const PORT_NAME: &str = "veil.agent";
 /// The 9p tags of `--share` and `--host-root`.
 pub const SHARE_TAG: &str = "share";
 pub const HOST_ROOT_TAG: &str = "host";
+
+/// Starts the console's line with the cause, when a guest gives up its boot and powers off. A guest
+/// with no agent has no other way to tell the host.
+pub const BOOT_FAILED: &str = "veil: the boot has failed: ";

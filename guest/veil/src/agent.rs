@@ -25,10 +25,12 @@ use crate::init::Event;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-/// Greets the host, starts its session, and passes on what it asks until the port fails.
-pub fn listen(events: &Sender<Event>) -> Result<()> {
+/// Greets the host, starts its session, and passes on what it asks until the port fails. The
+/// host connects to the relay when it is greeted, so `await_network` comes first.
+pub fn listen(events: &Sender<Event>, await_network: impl FnOnce()) -> Result<()> {
     let path = find_port()?;
     let mut port = File::options().read(true).write(true).open(path)?;
+    await_network();
     // This waits until the host has connected. A read before that would see the end of the file.
     Control::Hello { version: VERSION }.write_to(&mut port)?;
     let link = Link::new(port.try_clone()?);

@@ -1,18 +1,18 @@
 //! `veil take` and `veil publish`: secrets from the owner, and values for the owner.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 use veil_abi::call::{Error, SERVICE_HANDOVER};
 use veil_abi::handover::*;
 
+use crate::console;
 use crate::device::Device;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -106,22 +106,10 @@ fn call(call: u32, name: &str, value: &[u8], may_be_late: bool) -> Result<Result
         };
         if Instant::now() >= reminder {
             reminder += REMINDER_INTERVAL;
-            announce(&format!(
+            console::announce(&format!(
                 "veil: waiting for the owner's `veilctl watch` to {awaited} {name:?}\n"
             ));
         }
         thread::sleep(POLL_INTERVAL);
     }
-}
-
-/// With no terminal, the console is where somebody will look.
-fn announce(line: &str) {
-    let mut options = File::options();
-    let options = options
-        .write(true)
-        .custom_flags(OFlags::NOCTTY.bits() as i32);
-    let _ = match options.open("/dev/console") {
-        Ok(mut console) if !io::stderr().is_terminal() => console.write_all(line.as_bytes()),
-        _ => io::stderr().write_all(line.as_bytes()),
-    };
 }

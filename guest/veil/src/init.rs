@@ -15,7 +15,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::process::{Pid, WaitOptions, WaitStatus, getpid, setsid, wait};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitOptions, WaitStatus, getpid, setsid, wait, waitpid};
 use rustix::system::{RebootCommand, reboot};
 use signal_hook::consts::{SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
@@ -47,7 +48,7 @@ struct Init {
     relay: Starter,
 }
 
-pub fn run(with_agent: bool) -> Result<()> {
+pub fn run(with_agent: bool, after: Option<i32>) -> Result<()> {
     // It kills every other process when it is done.
     ensure!(
         getpid().is_init(),
@@ -64,10 +65,11 @@ pub fn run(with_agent: bool) -> Result<()> {
         signals.add_signal(signal)?;
     }
     forward(signals, sender.clone());
+    let (ready, until_ready) = mpsc::channel::<()>();
     if with_agent {
         let sender = sender.clone();
         thread::spawn(move || {
-            agent::listen(&sender)
+            agent::listen(&sender, || _ = until_ready.recv())
                 .context("agent")
                 .map_err(|it| complain(&it))
         });
@@ -78,6 +80,11 @@ pub fn run(with_agent: bool) -> Result<()> {
         .start()
         .context("cannot start the relay")
         .map_err(|it| complain(&it));
+    if let Some(child) = after.and_then(Pid::from_raw) {
+        // The shell may have reaped it already.
+        let _ = retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
+    }
+    drop(ready);
     let run_script = start_run_script().context("cannot start guest.run");
     let mut init = Init {
         events: sender,
@@ -103,7 +110,7 @@ pub fn run_as_service() -> Result<()> {
         shutdown_asked: Arc::default(),
         relay: Starter::default(),
     };
-    thread::spawn(move || agent::listen(&sender).map_err(|it| complain(&it)));
+    thread::spawn(move || agent::listen(&sender, || ()).map_err(|it| complain(&it)));
     events.iter().try_for_each(|event| init.handle(event))
 }
 

@@ -1,6 +1,7 @@
 //! `veil`, the command inside the guest.
 
 mod agent;
+mod console;
 mod device;
 mod disks;
 mod folders;
@@ -13,6 +14,7 @@ mod sigpipe;
 mod status;
 mod systemd;
 
+use std::env;
 use std::io::{self, Read, Write};
 use std::process::ExitCode;
 
@@ -57,6 +59,9 @@ enum Command {
         /// Also run the command that the host sends
         #[arg(long)]
         agent: bool,
+        /// Start nothing but the relay until this child has ended
+        #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
+        after: Option<i32>,
     },
     /// Run the command that the host sends, as a service of systemd
     #[command(hide = true)]
@@ -67,6 +72,9 @@ enum Command {
     /// Open and mount the encrypted data disks
     #[command(hide = true)]
     OpenDisks,
+    /// Report a unit that the boot needs, if systemd says that it has failed
+    #[command(hide = true)]
+    AfterUnit { name: String },
 }
 
 fn main() -> ExitCode {
@@ -77,12 +85,20 @@ fn main() -> ExitCode {
         Command::Take(options) => handover::take(&options),
         Command::Publish { name } => handover::publish(&name),
         Command::Relay => relay::run(),
-        Command::Init { agent } => init::run(agent),
+        Command::Init { agent, after } => init::run(agent, after),
         Command::AwaitBoot => {
             systemd::await_boot(io::stderr());
             Ok(())
         }
-        Command::OpenDisks => disks::open_all(),
+        Command::OpenDisks => {
+            disks::open_all().inspect_err(|it| console::announce_failed_boot(&format!("{it:#}")))
+        }
+        Command::AfterUnit { name } => {
+            if env::var("SERVICE_RESULT").is_ok_and(|it| it != "success") {
+                console::announce_failed_boot(&format!("{name} did not succeed"));
+            }
+            Ok(())
+        }
         Command::Agent => init::run_as_service(),
     };
     match result {

@@ -6,6 +6,8 @@ use std::io::{self, Read, Write};
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use veil_agent_protocol::BOOT_FAILED;
+
 const KEPT_LINES: usize = 80;
 const LONGEST_LINE: usize = 1000;
 
@@ -22,6 +24,7 @@ struct Tail {
     lines: VecDeque<String>,
     unfinished: Vec<u8>,
     panic: Option<String>,
+    boot_failure: Option<String>,
 }
 
 impl Transcript {
@@ -58,6 +61,11 @@ impl Transcript {
     pub fn panic(&self) -> Option<String> {
         self.0.lock().unwrap().panic.clone()
     }
+
+    /// The first reason that the guest gave, if it has given up its boot.
+    pub fn boot_failure(&self) -> Option<String> {
+        self.0.lock().unwrap().boot_failure.clone()
+    }
 }
 
 impl Tail {
@@ -79,6 +87,9 @@ impl Tail {
         let message = without_timestamp(&line);
         if let Some(reason) = message.strip_prefix(PANIC) {
             self.panic = Some(reason.into());
+        }
+        if let Some(reason) = line.strip_prefix(BOOT_FAILED) {
+            self.boot_failure.get_or_insert_with(|| reason.into());
         }
         let halted = LAST_WORDS.iter().any(|words| message.starts_with(words));
         if self.lines.len() == KEPT_LINES {
@@ -136,6 +147,12 @@ mod tests {
             (transcript.panic(), halted),
             (Some("no init".into()), false)
         );
+    }
+
+    #[test]
+    fn a_failed_boot_has_its_first_cause_and_a_mention_is_none() {
+        let text = format!("app: {BOOT_FAILED}no\n{BOOT_FAILED}disk\r\n{BOOT_FAILED}unit\n");
+        assert_eq!(record(text.as_bytes()).0.boot_failure().unwrap(), "disk");
     }
 
     #[test]

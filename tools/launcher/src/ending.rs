@@ -9,6 +9,8 @@ use veil_abi::log::{
 };
 use veil_abi::stop;
 
+/// As for a bad file or option: another start would not help.
+const STATUS_REFUSED: u8 = 1;
 /// The emulator's oracle found an invariant broken.
 pub const STATUS_BREACH: u8 = 122;
 /// The VM ended, or was stopped, with no status from a command.
@@ -69,6 +71,8 @@ pub enum Ending {
     Signalled(u8),
     TimedOut(Duration),
     Stopped(Stop),
+    /// The guest gave up its boot for this cause, and powered off.
+    BootFailed(String),
     Halted,
     Rescued,
     NoAgent(Duration),
@@ -85,6 +89,14 @@ impl Ending {
             (Self::TimedOut(limit), _) => {
                 let message = format!("timed out after {} s", limit.as_secs_f64());
                 return (STATUS_TIMEOUT, Some(message));
+            }
+            (Self::BootFailed(why), _) => {
+                let status = if has_command {
+                    STATUS_FAILED
+                } else {
+                    STATUS_REFUSED
+                };
+                return (status, Some(format!("the guest gave up its boot: {why}")));
             }
             (Self::Stopped(stop @ Stop::Violation { .. }), _) => {
                 return (STATUS_VIOLATION, Some(stop.describe()));

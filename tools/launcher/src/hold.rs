@@ -33,6 +33,9 @@ pub trait Watch: Send + Sync {
     /// than the serial line, so Linux is kept meanwhile.
     fn hurry(&self) -> bool;
 
+    /// Is called when Linux has ended in a VM that is held.
+    fn linux_has_ended(&self);
+
     /// Makes [`Watch::run`] return, since the VM is gone.
     fn stop(&self);
 }
@@ -99,6 +102,9 @@ impl Ports {
                 let listener = listen("the VM's channel", Ipv4Addr::LOCALHOST, 0)?;
                 own_way = Some(listener.local_addr()?);
                 board.serve_port(listener, relay, Clients::OwnWatcher);
+                if !awaits_others {
+                    board.expect_only_our_watcher();
+                }
             }
         }
         let is_emulated = platform == Platform::Emulator;
@@ -139,6 +145,12 @@ pub struct Hold {
 }
 
 impl Hold {
+    pub fn tell_watcher_of_end(&self) {
+        self.watching
+            .iter()
+            .for_each(|it| it.watcher.linux_has_ended());
+    }
+
     /// Asks our watcher to fetch while Linux still runs, and says whether to wait for that. A guest
     /// can make records for ever, so that ends `limit` after the first time.
     pub fn hurry_watcher(&mut self, limit: Duration) -> bool {

@@ -21,8 +21,8 @@ const MAX_DISKS: usize = 16;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RunOptions {
-    /// What runs the VM
-    #[arg(long, value_enum, default_value_t = Accel::Auto)]
+    /// What runs the VM; the last one counts
+    #[arg(long, value_enum, default_value_t = Accel::Auto, overrides_with = "accel")]
     pub accel: Accel,
 
     /// Start nothing: print QEMU's command line, and put the files that it names in veil.boot/

@@ -63,7 +63,7 @@ enum Command {
     /// Encrypt and read protected directories, and keep their states
     #[command(subcommand)]
     Files(commands::files::Command),
-    /// Get the passphrase of an encrypted data disk, or call a lost one new
+    /// Get the passphrase of an encrypted data disk, or call a lost or removed one new
     #[command(subcommand)]
     Disk(commands::disk::Command),
     /// Sign kernel modules, and check them as the VM will

@@ -3,12 +3,13 @@
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 use rustix::process::Pid;
@@ -59,7 +60,9 @@ impl Starter {
     fn run_relay(&self, listener: &TcpListener, on_ready: impl FnOnce()) -> io::Result<bool> {
         let (mut output, output_end) = io::pipe()?;
         let (mut errors, errors_end) = io::pipe()?;
-        let relay = Command::new("veil")
+        // A search would leave a record in the log for each place.
+        let relay = Command::new(env::current_exe().unwrap_or("veil".into()))
+            .arg0("veil")
             .arg("relay")
             .stdin(Stdio::from(OwnedFd::from(listener.try_clone()?)))
             .stdout(output_end)

@@ -62,6 +62,8 @@ struct State {
     busy_until: Option<Instant>,
     /// When anyone last got records from the line.
     last_fetch: Option<Instant>,
+    /// No other client can come, and our own watcher says itself when it is done.
+    is_watchers_alone: bool,
     /// When our own watcher last got any answer from it.
     last_own_answer: Option<Instant>,
 }
@@ -107,6 +109,11 @@ impl Switchboard {
         });
     }
 
+    /// Spares the slow line the question for the acknowledgement after each answer.
+    pub fn expect_only_our_watcher(&self) {
+        self.state().is_watchers_alone = true;
+    }
+
     pub fn is_sending_records(&self) -> bool {
         self.state()
             .last_fetch
@@ -124,7 +131,8 @@ impl Switchboard {
             if self.line.lock().unwrap().send_note()? {
                 break;
             }
-            drop((self.changed).wait_while(self.state(), |it| it.answered == answered));
+            let has_no_news = |it: &mut State| it.answered == answered || it.is_watchers_alone;
+            drop((self.changed).wait_while(self.state(), has_no_news));
         }
         self.state().acknowledged = true;
         loop {

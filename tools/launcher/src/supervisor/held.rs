@@ -27,6 +27,7 @@ impl Supervisor<'_> {
             return;
         };
         board.linux_stopped(self.end_of_log);
+        self.hold.tell_watcher_of_end();
         self.session.iter_mut().for_each(Session::release_terminal);
         self.enter(Phase::Held, None);
         if !self.holds_for_good() {

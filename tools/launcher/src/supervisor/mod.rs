@@ -390,6 +390,12 @@ impl<'a> Supervisor<'a> {
         let Some(ending) = self.ending.take_if(|_| !restarts) else {
             return;
         };
+        let ending = match (ending, self.emulator.console.boot_failure()) {
+            (Ending::Halted | Ending::Stopped(Stop::PowerOff), Some(why)) => {
+                Ending::BootFailed(why)
+            }
+            (ending, _) => ending,
+        };
         let has_command = !self.options.command.is_empty();
         let (status, failure) = ending.explain(has_command, self.emulator.console.panic());
         let console_is_news = self.status.replace(status).is_none();

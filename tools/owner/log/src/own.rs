@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -25,7 +25,6 @@ const NEWCOMERS_TIME: Duration = Duration::from_secs(1);
 const FIRST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The same after the end, when a VM that is let go still lingers for those who are reading.
 const LAST_TIME: Duration = Duration::from_secs(3);
-/// Each run ends later by up to this.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -41,6 +40,22 @@ pub struct Signals {
     pub hurry: AtomicBool,
     /// Set by the watch while it has more than a little to archive, and is able to.
     pub is_behind: AtomicBool,
+    is_woken: Mutex<bool>,
+    woken: Condvar,
+}
+
+impl Signals {
+    /// Cuts the watch's present or next pause short.
+    pub fn wake(&self) {
+        *self.is_woken.lock().unwrap() = true;
+        self.woken.notify_all();
+    }
+
+    fn pause(&self, time: Duration) {
+        let is_woken = self.is_woken.lock().unwrap();
+        let waited = self.woken.wait_timeout_while(is_woken, time, |it| !*it);
+        *waited.unwrap().0 = false;
+    }
 }
 
 pub fn watch(source: &dyn Source, folder: &Path, signals: &Signals) -> Result<()> {
@@ -88,7 +103,7 @@ pub fn watch(source: &dyn Source, folder: &Path, signals: &Signals) -> Result<()
                 Err(_) => {}
             },
         }
-        thread::sleep(pause);
+        signals.pause(pause);
     }
     watch.fetcher.map_or(Ok(()), Fetcher::close)
 }

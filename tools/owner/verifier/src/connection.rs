@@ -1,5 +1,7 @@
 //! The owner's channel to a VM that has just been verified.
 
+use std::io;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use getrandom::SysRng;
@@ -28,12 +30,33 @@ pub trait Target {
     fn connect(&self, timeout: Duration) -> anyhow::Result<Connection>;
 }
 
+/// Clones share one session, and take turns in it. Each has its own time limit.
+#[derive(Clone)]
 pub struct Connection {
-    transport: Transport,
-    client: Client,
+    /// Nothing is left after a failure, since a late answer could come to another clone.
+    session: Arc<Mutex<Option<Session>>>,
+    role: Role,
+    timeout: Duration,
     evidence: Evidence,
     attested: Attested,
+}
+
+struct Session {
+    transport: Transport,
+    client: Client,
     outgoing: Vec<u8>,
+}
+
+impl Session {
+    fn call(&mut self, service: u32, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
+        let size = self
+            .client
+            .call(service, call, request, &mut self.outgoing)?;
+        self.transport.send(&self.outgoing[..size])?;
+        let mut frame = self.transport.receive()?;
+        let reply = self.client.receive(&mut frame)?;
+        reply.map(<[u8]>::to_vec).map_err(Error::Refused)
+    }
 }
 
 impl Connection {
@@ -74,11 +97,15 @@ impl Connection {
         transport.send(&outgoing[..size])?;
         let client = proving.receive(&mut transport.receive()?)?;
         let mut connection = Self {
-            transport,
-            client,
+            role: client.role(),
+            session: Arc::new(Mutex::new(Some(Session {
+                transport,
+                client,
+                outgoing,
+            }))),
+            timeout,
             evidence,
             attested,
-            outgoing,
         };
         let facts = match connection.call(SERVICE_HOST, HOST_FACTS, &[]) {
             Err(Error::Refused(call::Error::NO_CALL)) => Vec::new(),
@@ -91,21 +118,23 @@ impl Connection {
 
     /// After any error but [`Error::Refused`], the connection is over, and the call may have run.
     pub fn call(&mut self, service: u32, call: u32, request: &[u8]) -> Result<Vec<u8>, Error> {
-        let size = self
-            .client
-            .call(service, call, request, &mut self.outgoing)?;
-        self.transport.send(&self.outgoing[..size])?;
-        let mut frame = self.transport.receive()?;
-        let reply = self.client.receive(&mut frame)?;
-        reply.map(<[u8]>::to_vec).map_err(Error::Refused)
+        let mut place = self.session.lock().expect("a call does not panic");
+        let over = || Error::Io(io::ErrorKind::ConnectionReset.into());
+        let session = place.as_mut().ok_or_else(over)?;
+        session.transport.set_timeout(self.timeout);
+        let reply = session.call(service, call, request);
+        if !matches!(reply, Ok(_) | Err(Error::Refused(_))) {
+            *place = None;
+        }
+        reply
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.transport.set_timeout(timeout);
+        self.timeout = timeout;
     }
 
     pub fn role(&self) -> Role {
-        self.client.role()
+        self.role
     }
 
     pub fn attested(&self) -> &Attested {

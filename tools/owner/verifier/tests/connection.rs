@@ -94,6 +94,25 @@ fn calls_of_every_size_pass_in_both_framings() {
 }
 
 #[test]
+fn clones_take_turns_and_a_failure_ends_them_all() {
+    let mut first = open(&vm(Framing::Relay, chain(), Vec::new()), PATIENT).unwrap();
+    thread::scope(|scope| {
+        for byte in 0..3 {
+            let mut clone = first.clone();
+            scope.spawn(move || {
+                (0..50)
+                    .for_each(|it| assert_eq!(clone.call(0, 0, &[byte, it]).unwrap(), [byte, it]))
+            });
+        }
+    });
+    let mut hasty = first.clone();
+    hasty.set_timeout(Duration::ZERO);
+    assert_eq!(first.call(0, 0, b"alive").unwrap(), b"alive");
+    assert!(hasty.call(0, 0, b"late").unwrap_err().may_pass());
+    assert!(first.call(0, 0, b"over").unwrap_err().may_pass());
+}
+
+#[test]
 fn the_rescue_port_may_hold_answers_for_an_earlier_client() {
     let leftovers = [
         &b"\x09cut\0"[..],

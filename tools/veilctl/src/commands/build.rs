@@ -11,6 +11,7 @@ use crate::modules::guest::Signatures;
 use crate::project::{
     IMAGE_FILE, OWNER_KEY_FILE, OWNER_PUBLIC_KEY_FILE, Project, ProjectOptions, ROOT_FILE,
 };
+use crate::records::Records;
 use crate::{debian, keys, root_disk};
 
 #[derive(clap::Args)]
@@ -124,7 +125,11 @@ fn check_disks(project: &Project) -> Result<()> {
         config.disk.0.is_empty() || (config.image.is_some() && config.handover.enabled),
         "a [[disk]] needs an [image], and handover.enabled"
     );
-    Ok(())
+    let names = Vec::from_iter(config.disk.0.iter().map(|it| it.name.clone()));
+    let records = Records::of(project);
+    // The records of a project with no disk need not even be readable.
+    let mut vms = records.vms().filter(|_| !names.is_empty());
+    vms.try_for_each(|(machine, vm)| records.check_not_renamed(machine, &vm, &names))
 }
 
 /// Without host access the image is meant for a host that is not trusted.

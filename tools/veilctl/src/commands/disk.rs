@@ -27,7 +27,7 @@ pub enum Command {
         #[arg(long, conflicts_with = "file")]
         unchecked: bool,
     },
-    /// Call a lost disk new again, so that the next boot formats a blank one
+    /// Call a lost or removed disk new again, so that the next boot that has it formats a blank one
     Renew(Which),
 }
 
@@ -60,7 +60,7 @@ pub fn run(project: &ProjectOptions, command: &Command) -> Result<()> {
         ensure!(is_used, "the VM {vm} has not used a disk named {name:?}");
         Disks::set_used(&folder, name, false)?;
         say(format_args!(
-            "the next boot of {vm} formats {name:?} if it is blank"
+            "{name:?} is new again: a boot of {vm} that has it formats it, if it is blank"
         ));
         return Ok(());
     }

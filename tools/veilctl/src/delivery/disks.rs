@@ -52,6 +52,9 @@ impl Stage {
         let folder = plan.records.folder_of_vm(machine, &plan.name);
         let is_new = !Disks::read(&folder)?.used.contains(disk);
         if *self == Self::Shut {
+            if is_new {
+                (plan.records).check_not_renamed(machine, &plan.name, &plan.disks)?;
+            }
             let grant = Grant {
                 is_new,
                 vm: plan.name.to_string(),

@@ -2,7 +2,9 @@
 //! them on their way into its initrd.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -98,23 +100,27 @@ pub fn add_modules(
 
     let config = &project.config;
     let root = kernel.modules(config.guest.all_modules || config.has_root_disk())?;
-    for path in walk(&root)? {
+    let paths = walk(&root)?;
+    let read = |path: &PathBuf| -> Result<_> {
+        let bytes = (!path.is_dir())
+            .then(|| Limit::MODULE.read(path))
+            .transpose()?;
+        let module = bytes.as_deref().filter(|_| is_module(path));
+        let hash = module.map(|it| hex::encode(Sha384::digest(it)));
+        let trailer =
+            (signer.as_ref().zip(module)).map(|(it, module)| it.trailer(module, HashKind::Sha384));
+        Ok((bytes, hash, trailer.transpose()?))
+    };
+    for (path, file) in paths.iter().zip(map_on_all_cores(&paths, read)) {
         let name = Path::new(IN_THE_GUEST).join(path.strip_prefix(&root)?);
         let name = name.to_string_lossy();
         let name = name.trim_end_matches('/');
-        if path.is_dir() {
+        let (Some(mut bytes), hash, trailer) = file? else {
             entries.push(Entry::folder(name));
             continue;
-        }
-        let mut bytes = Limit::MODULE.read(&path)?;
-        if is_module(&path) {
-            let hash = hex::encode(Sha384::digest(&bytes));
-            if let Some(signer) = &signer {
-                let trailer = signer.trailer(&bytes, HashKind::Sha384)?;
-                signatures
-                    .trailers
-                    .insert(hash.clone(), hex::encode(trailer));
-            }
+        };
+        if let Some(hash) = hash {
+            (signatures.trailers).extend(trailer.map(|it| (hash.clone(), hex::encode(it))));
             let trailer = signatures
                 .trailers
                 .get(&hash)
@@ -125,6 +131,18 @@ pub fn add_modules(
         entries.push(Entry::file(name, 0o644, bytes));
     }
     Ok(signatures)
+}
+
+/// Keeps the order. Signing is most of what a run does before its VM starts.
+fn map_on_all_cores<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let shares = items.chunks(items.len().div_ceil(cores).max(1));
+    let do_share = &|share: &[T]| Vec::from_iter(share.iter().map(&work));
+    thread::scope(|scope| {
+        let start = |share| scope.spawn(move || do_share(share));
+        let threads = Vec::from_iter(shares.map(start)).into_iter();
+        Vec::from_iter(threads.flat_map(|it| it.join().expect("signing panicked")))
+    })
 }
 
 /// Any one of the modules, which shows what the kernel asks of them all.

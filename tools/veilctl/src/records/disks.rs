@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
+use veil_log_owner::watch::Node;
 
 use super::{Records, open_lock, read_json, write_json};
 use crate::sealing_root::Machine;
@@ -34,17 +35,42 @@ impl Disks {
 }
 
 impl Records {
+    /// Every VM that has records.
+    pub fn vms(&self) -> impl Iterator<Item = (Machine, Node)> {
+        let of = |machine| self.names(machine).into_iter().map(move |it| (machine, it));
+        [Machine::Hardware, Machine::Emulator]
+            .into_iter()
+            .flat_map(of)
+    }
+
     pub fn has_used_disks(&self) -> Result<bool> {
-        for machine in [Machine::Hardware, Machine::Emulator] {
-            for vm in self.names(machine) {
-                if !Disks::read(&self.folder_of_vm(machine, &vm))?
-                    .used
-                    .is_empty()
-                {
-                    return Ok(true);
-                }
+        for (machine, vm) in self.vms() {
+            if !Disks::read(&self.folder_of_vm(machine, &vm))?
+                .used
+                .is_empty()
+            {
+                return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Fails if `names` has a new disk and lacks one that the VM uses. After such a renaming, its
+    /// services would start on an empty disk.
+    pub fn check_not_renamed(&self, machine: Machine, vm: &Node, names: &[String]) -> Result<()> {
+        let used = Disks::read(&self.folder_of_vm(machine, vm))?.used;
+        let new = names.iter().find(|it| !used.contains(*it));
+        if let Some((new, old)) = new.zip(used.iter().find(|it| !names.contains(it))) {
+            let flag = match machine {
+                Machine::Hardware => "--hardware",
+                Machine::Emulator => "--emulator",
+            };
+            bail!(
+                "the VM {vm} uses the disk {old:?}, which veil.toml no longer has, and {new:?} would \
+                 start empty. A disk cannot be renamed: put {old:?} back; or, if the VM is done \
+                 with it, run `veilctl disk renew {old} --vm {vm} {flag}`"
+            );
+        }
+        Ok(())
     }
 }

@@ -113,3 +113,28 @@ fn a_bad_image_is_refused_before_anything_is_installed() {
     let replacing = ["image", CLOSED, "--set=image.suite=trixie"];
     assert_fails(&folder, &replacing, "--force replaces it");
 }
+
+#[test]
+fn a_disk_in_use_cannot_be_renamed_until_it_is_given_up() {
+    let folder = project();
+    let records = folder.path().join("veil.state/hardware/web");
+    fs::create_dir_all(&records).unwrap();
+    let used = r#"{"version": 1, "used": ["data"]}"#;
+    fs::write(records.join("disks.json"), used).unwrap();
+    let check = |command: &[&str], names: &[&str], cause| {
+        let disk = |it| format!("{{ name = '{it}', size = '64M', mount = '/srv/{it}' }}");
+        let disks = Vec::from_iter(names.iter().map(disk)).join(", ");
+        let disks = format!("--set=disk=[{disks}]");
+        let settings = [CLOSED, "--set=image.suite=trixie", &disks];
+        assert_fails(&folder, &[command, &settings].concat(), cause);
+    };
+    let cure = "disk renew data --vm web --hardware";
+    for command in [&["build"][..], &["image"], &["run"], &["bundle", "out"]] {
+        check(command, &["db"], cure);
+    }
+    // These get as far as the root disk.
+    check(&["image"], &["data", "db"], "veil.ids is missing");
+    let renewed = veilctl(&folder, &Vec::from_iter(cure.split(' ')));
+    assert!(renewed.status.success());
+    check(&["image", "--set=image.files=none"], &["db"], "image.files");
+}

@@ -3,16 +3,18 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+use anyhow::Result;
 use veil_log_owner::watch::{Kind, Sentry};
-use veil_verifier::Target;
+use veil_verifier::{Connection, Expectations, Target};
 
 use crate::commands::say;
 use crate::delivery::{Courier, Plan, Round};
 
-/// Each run ends later by up to this.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A guest whose relay does not answer gets its command after this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// A boot may fill the log before its agent speaks, so the log's watch then connects by itself.
+const SHARING_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Deliveries {
     plan: Plan,
@@ -26,6 +28,11 @@ pub struct Deliveries {
 struct Flags {
     agent_has_spoken: bool,
     is_delivered: bool,
+    /// The latest connection, until the log's watch has taken it too.
+    spare: Option<Connection>,
+    /// The log's watch has waited for one.
+    has_waited: bool,
+    linux_has_ended: bool,
     /// The log's end is archived.
     is_late: bool,
     vm_is_gone: bool,
@@ -59,7 +66,7 @@ impl Deliveries {
         if self.is_default_guest {
             // A connection that comes before the guest's network does stalls for seconds.
             self.wait(LONGEST_WAIT, |it| {
-                it.agent_has_spoken || it.is_late || it.vm_is_gone
+                it.agent_has_spoken || it.linux_has_ended || it.is_late || it.vm_is_gone
             });
         }
         let mut courier = Courier::new(self.plan.clone());
@@ -70,8 +77,18 @@ impl Deliveries {
         let is_over =
             |it: &Flags, is_attending: bool| it.vm_is_gone || (it.is_late && !is_attending);
         let mut pause = Duration::ZERO;
-        while !self.wait(pause, |it| is_over(it, courier.is_attending())) {
-            pause = POLL_INTERVAL;
+        let (target, mut knows_of_end) = (&Sharing(target, self), false);
+        loop {
+            let is_attending = courier.is_attending();
+            self.wait(pause, |it| {
+                is_over(it, is_attending) || it.linux_has_ended != knows_of_end
+            });
+            let flags = self.flags.lock().unwrap();
+            if is_over(&flags, is_attending) {
+                break;
+            }
+            (knows_of_end, pause) = (flags.linux_has_ended, POLL_INTERVAL);
+            drop(flags);
             match courier.round(target, &mut |kind, text| sentry.remind(kind, text)) {
                 Round::Attended => self.set(|it| it.is_delivered = true),
                 Round::Away => {}
@@ -83,6 +100,18 @@ impl Deliveries {
         self.set(|it| it.is_delivered = true);
     }
 
+    /// Spares the log's watch a handshake: a VM that may get deliveries will do for the log too.
+    /// The first call may wait, since a connection before the guest's network would stall anyway.
+    pub fn share_connection(&self) -> Option<Connection> {
+        self.wait(SHARING_WAIT, |it| {
+            let is_coming = self.is_default_guest && !it.has_waited && !it.is_delivered;
+            it.spare.is_some() || !is_coming || it.vm_is_gone
+        });
+        let mut flags = self.flags.lock().unwrap();
+        flags.has_waited = true;
+        flags.spare.take()
+    }
+
     /// Holds the guest's command back until the VM has what that may need.
     pub fn before_command(&self) {
         self.set(|it| it.agent_has_spoken = true);
@@ -91,11 +120,30 @@ impl Deliveries {
         }
     }
 
+    pub fn linux_has_ended(&self) {
+        self.set(|it| it.linux_has_ended = true);
+    }
+
     pub fn log_has_ended(&self) {
         self.set(|it| it.is_late = true);
     }
 
     pub fn stop(&self) {
         self.set(|it| it.vm_is_gone = true);
+    }
+}
+
+/// Keeps a clone of each connection for [`Deliveries::share_connection`].
+struct Sharing<'a>(&'a dyn Target, &'a Deliveries);
+
+impl Target for Sharing<'_> {
+    fn expectations(&self) -> Result<Expectations> {
+        self.0.expectations()
+    }
+
+    fn connect(&self, timeout: Duration) -> Result<Connection> {
+        let connection = self.0.connect(timeout)?;
+        self.1.set(|it| it.spare = Some(connection.clone()));
+        Ok(connection)
     }
 }

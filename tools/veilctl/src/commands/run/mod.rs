@@ -84,10 +84,10 @@ pub fn run(project: &ProjectOptions, mut options: Options) -> Result<u8> {
         None => of_project(project, &options)?,
     };
     let folder = options.disk_folder.as_ref().unwrap_or(&launch.disk_folder);
-    let made = disks::attach(&launch.files.data_disks, folder, &mut options.launch)?;
+    let disks = disks::attach(&launch.files.data_disks, folder, &mut options.launch)?;
     let started = Instant::now();
     let end = launch.start(&options.launch);
-    let lacks_a_disk = !options.launch.print_command && disks::remove_unused(&made);
+    let lacks_a_disk = !options.launch.print_command && disks.remove_unused();
     match end? {
         End::Status(0) if lacks_a_disk => Ok(1),
         End::Status(status) => Ok(status),

@@ -177,6 +177,7 @@ impl OwnWatch {
             },
             expected,
             key: &self.key,
+            deliveries: self.deliveries.as_ref().filter(|_| is_for_log),
             silent_since: Cell::new((is_for_log && self.needs_relay).then(Instant::now)),
         }
     }
@@ -218,8 +219,14 @@ impl Watch for OwnWatch {
         self.signals.is_behind.load(Relaxed)
     }
 
+    fn linux_has_ended(&self) {
+        self.signals.wake();
+        self.deliveries.iter().for_each(Deliveries::linux_has_ended);
+    }
+
     fn stop(&self) {
         self.signals.stop.store(true, Relaxed);
+        self.signals.wake();
         self.deliveries.iter().for_each(Deliveries::stop);
     }
 }
@@ -254,6 +261,8 @@ struct OwnVm<'a> {
     endpoint: Endpoint,
     expected: Expectations,
     key: &'a PeerKey,
+    /// Whose connection to use, if they have one.
+    deliveries: Option<&'a Deliveries>,
     /// Until the relay has answered, or the user has been told that it does not.
     silent_since: Cell<Option<Instant>>,
 }
@@ -264,7 +273,9 @@ impl Target for OwnVm<'_> {
     }
 
     fn connect(&self, timeout: Duration) -> Result<Connection> {
-        let connection = Connection::open(&self.endpoint, &self.expected, self.key, timeout);
+        let shared = self.deliveries.and_then(Deliveries::share_connection);
+        let open = || Connection::open(&self.endpoint, &self.expected, self.key, timeout);
+        let connection = shared.map_or_else(open, Ok);
         match self.silent_since.take().filter(|_| connection.is_err()) {
             Some(since) if since.elapsed() >= RELAY_PATIENCE => say(
                 "warning: the guest's relay does not answer, so its log cannot be trimmed, and \

@@ -14,6 +14,7 @@ mod posix;
 mod project;
 mod snp_host;
 mod storm;
+mod user;
 mod vm;
 
 use std::collections::BTreeSet;
@@ -35,6 +36,7 @@ pub use posix::{PosixFailures, PosixSuite};
 pub use project::{Project, Stats};
 pub use snp_host::{HostStats, SharedHost, SnpHost, snp_host_command};
 pub use storm::storm;
+pub use user::User;
 pub use vm::{SharedVm, Vm};
 
 /// The root of the checkout.

@@ -5,41 +5,30 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use tempfile::TempDir;
-use veil_tests::{Outcome, Running, checkout, free_port, install_tree, time_limit};
+use veil_tests::{Outcome, Running, free_port, install_tree, time_limit};
 
 use crate::features::{WITH_TOOLS, project_with_tools};
 use crate::fixture;
+use crate::manual::Page;
 
 const SECRET: &str = "a-planted-secret";
 const DISK: &str = "host.disks/data.img";
 
 struct Guide {
     folder: TempDir,
-    text: String,
+    page: Page,
 }
 
 impl Guide {
     fn new() -> Self {
-        let text = fs::read_to_string(checkout().join("docs/servers.md")).unwrap();
-        let ports = ["7411", "2222"].into_iter();
+        let mut page = Page::read("servers.md");
+        for port in ["7411", "2222"] {
+            page.text = page.text.replace(port, &free_port().to_string());
+        }
         Self {
             folder: TempDir::with_prefix("veil-test-").unwrap(),
-            text: ports.fold(text, |text, it| text.replace(it, &free_port().to_string())),
+            page,
         }
-    }
-
-    /// The blocks of code under a heading, each with its language.
-    fn blocks(&self, heading: &str) -> Vec<(&str, &str)> {
-        let section = self.text.split_once(&format!("## {heading}\n")).unwrap().1;
-        let section = section.split("\n## ").next().unwrap();
-        let blocks = section.split("```").skip(1).step_by(2);
-        blocks.map(|it| it.split_once('\n').unwrap()).collect()
-    }
-
-    fn commands(&self, heading: &str) -> Vec<&str> {
-        let scripts = self.blocks(heading).into_iter().filter(|it| it.0 == "sh");
-        let lines = scripts.flat_map(|it| it.1.lines());
-        lines.map(|it| it.split(" #").next().unwrap()).collect()
     }
 
     fn command(&self, script: &str) -> Command {
@@ -102,12 +91,12 @@ impl Drop for Guide {
 
 pub fn it_leads_to_a_server_whose_data_and_log_outlast_every_change() {
     let guide = Guide::new();
-    let [init, image, bundle, run, watch] = guide.commands("In five commands")[..] else {
+    let [init, image, bundle, run, watch] = guide.page.commands("In five commands")[..] else {
         panic!("the guide no longer has five commands");
     };
     let run = &format!("{run} --timeout {}", time_limit().as_secs());
     guide.sh(init).success();
-    for (_, text) in guide.blocks("In five commands") {
+    for (_, text) in guide.page.blocks("In five commands") {
         if let Some(name) = text.lines().next().unwrap().strip_prefix("# ") {
             fs::write(guide.folder.path().join(name), text).unwrap();
         }
@@ -169,7 +158,7 @@ pub fn it_leads_to_a_server_whose_data_and_log_outlast_every_change() {
     drop(collector);
 
     // A new owner's key, on another host, which has changed a block that is not in use.
-    let script = guide.commands("A new owner's key").join("\n");
+    let script = guide.page.commands("A new owner's key").join("\n");
     let third = guide.sh(&script).success();
     let all = [&first, &second, &third].map(|it| it.trim());
     let list = format!("sed -i -e /^deliver_to/d -e '/^digests/c digests = {all:?}' db/watch.toml");
@@ -204,8 +193,7 @@ pub fn it_leads_to_a_server_whose_data_and_log_outlast_every_change() {
 
     let check_refused = |cause: &str| {
         let before = guide.sh(&format!("cksum {DISK}")).success();
-        guide.start(run).wait().success();
-        assert!(guide.console().contains(cause), "{cause}");
+        guide.start(run).wait().ends_with(1, cause);
         collector.wait_until("the owner heard why", || collector.stderr().contains(cause));
         assert_eq!(guide.sh(&format!("cksum {DISK}")).success(), before);
     };
@@ -218,7 +206,7 @@ pub fn it_leads_to_a_server_whose_data_and_log_outlast_every_change() {
             .console()
             .contains("the owner's records say that it is in use")
     );
-    let foreign = format!("veilctl -C db disk renew data; test ! -e {DISK}; mke2fs -q {DISK} 64M");
+    let foreign = format!("veilctl -C db disk renew data; test ! -e {DISK}; mke2fs -q {DISK} 256M");
     guide.sh(&foreign).success();
     check_refused("it holds something else");
     drop(collector);

@@ -1,8 +1,11 @@
-//! `veilctl kernel`, as far as it gets without a compiler.
+//! `veilctl kernel`.
 
-use std::fs;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use veil_tests::{Project, checkout};
+use veil_tests::{Project, User, checkout, time_limit};
+
+use crate::manual::Page;
 
 pub fn a_configuration_that_drops_kci_or_bypasses_the_log_is_refused_by_name() {
     let project = Project::new();
@@ -49,4 +52,34 @@ pub fn the_headers_package_has_the_tree_where_dkms_looks() {
         package.trim_end()
     );
     crate::disk::shell(project.path(), &script);
+}
+
+pub fn a_user_compiles_one_as_the_manual_says_and_it_boots_and_locks() {
+    let page = Page::read("kernel.md");
+    let [_install, write, compile] = page.commands("A kernel of your own")[..] else {
+        panic!("the manual no longer has three commands");
+    };
+    let user = User::owner();
+    // Without these the build is a few minutes shorter.
+    let drop = "printf '# CONFIG_%s is not set\\n' XFS_FS NETFILTER BRIDGE WIREGUARD";
+    let build = user.start(&format!(
+        "veilctl init db; cd db; {write}; {drop} | tee -a *.config; exec {compile}"
+    ));
+    let started = Instant::now();
+    while !build.has_ended() && started.elapsed() < 3 * time_limit() {
+        thread::sleep(Duration::from_secs(1));
+    }
+    let setting = r#"kernel = "kernel/bzImage""#;
+    build.wait().ends_with(0, setting);
+
+    let said = user.sh(&format!(
+        "cd db; sed -i '/^\\[guest]/a {setting}' veil.toml
+        exec veilctl run --accel emulator --timeout {} -- sh -ec \\
+            'uname -r; modprobe isofs; cat /proc/filesystems; modprobe xfs || echo no xfs; veil status --json'",
+        time_limit().as_secs()
+    ));
+    let said = said.success();
+    for words in ["-veil-", "iso9660", "no xfs", r#""locked": "true""#] {
+        assert!(said.contains(words), "{said}");
+    }
 }

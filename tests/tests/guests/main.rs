@@ -9,8 +9,11 @@ mod features;
 mod guide;
 mod image;
 mod kernel;
+mod manual;
 mod ovmf;
 mod relay;
+mod server;
+mod service;
 mod software;
 mod units;
 mod verdict;
@@ -40,6 +43,8 @@ fn main() {
         features::the_hardening_is_at_least_that_of_debians_cloud_kernel,
         kernel::a_configuration_that_drops_kci_or_bypasses_the_log_is_refused_by_name,
         kernel::the_headers_package_has_the_tree_where_dkms_looks,
+        service::its_command_runs_a_bundle_for_a_plain_user_until_it_is_stopped,
+        service::systemd_finds_no_fault_in_the_unit,
         verdict::a_root_disk_without_dm_verity_is_refused_by_every_command_but_the_logs,
     ];
     let long = trials![
@@ -50,8 +55,10 @@ fn main() {
         debian::boots_through_ovmf_with_every_service,
         debian::a_changed_block_of_systemd_is_refused,
         guide::it_leads_to_a_server_whose_data_and_log_outlast_every_change,
+        server::a_plain_user_makes_one_that_keeps_acls_and_trusts_no_raw_disk,
         software::it_works_as_debian_ships_it,
         image::it_is_reproducible_and_serves_ssh_with_no_secret_on_the_host,
+        kernel::a_user_compiles_one_as_the_manual_says_and_it_boots_and_locks,
         units::its_modules_load_beside_veils_and_no_unit_holds_the_boot_up,
         relay::systemd_keeps_it_without_the_guest_tools_and_ends_the_boot_cleanly,
         relay::it_serves_while_systemd_shuts_down,

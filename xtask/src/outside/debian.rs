@@ -14,9 +14,11 @@ use crate::{files, linux, ovmf, progress, setup};
 pub const PACKAGES: &[&str] = &[
     "debootstrap",
     "e2fsprogs",
+    "linux-source-6.12",
     "mmdebstrap",
     "openssh-client",
     "squashfs-tools-ng",
+    "uidmap",
 ];
 
 const SUITE: &str = "bookworm";

@@ -18,6 +18,7 @@ pub const PACKAGES: &[&str] = &[
     "openssl",
     "python3",
     "sqlite3",
+    "systemd",
 ];
 /// rsyslog, its driver for TLS, and those of its libraries that not every Debian system has.
 const RSYSLOG: &[&str] = &["rsyslog", "rsyslog-openssl", "libestr0", "libfastjson4"];

@@ -1,11 +1,15 @@
 /*
  * `grow heap MIB` touches so much new memory, and `grow threads COUNT` has so many at once.
+ * `grow forks MIB COUNT` touches the memory, and then forks so many times between two marks.
  * `grow wait` prints a line, and waits for the end of its input.
  */
 #include <pthread.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "check.h"
+#include "mark.h"
 
 static pthread_barrier_t all_started;
 
@@ -36,10 +40,40 @@ static void fill_heap(size_t mib)
 	}
 }
 
+static void fork_and_wait(size_t count)
+{
+	while (count--) {
+		pid_t child = fork();
+		int status;
+
+		if (!child)
+			_exit(0);
+		CHECK(waitpid(child, &status, 0) == child && status == 0);
+	}
+}
+
+static void measure_forks(size_t mib, size_t count)
+{
+	volatile char *memory = malloc(mib << 20);
+
+	CHECK(memory);
+	for (size_t i = 0; i < mib << 20; i += 4096)
+		memory[i] = 1;
+	/* The emulator translates the code in the first. */
+	fork_and_wait(1);
+	mark(PART_WORK);
+	fork_and_wait(count);
+	mark(PART_NONE);
+}
+
 int main(int argc, char **argv)
 {
 	if (argc == 2)
 		return puts("started") < 0 || fflush(stdout) || getchar() != EOF;
+	if (argc == 4) {
+		measure_forks(atoi(argv[2]), atoi(argv[3]));
+		return 0;
+	}
 	CHECK(argc == 3);
 	(strcmp(argv[1], "heap") == 0 ? fill_heap : start_threads)(atoi(argv[2]));
 	return 0;

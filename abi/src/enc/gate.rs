@@ -44,7 +44,7 @@ pub const EXIT_NEEDS_LOAN: u64 = 6;
 /// The thread has a request for the service: `ENC_SERVE`.
 pub const EXIT_NEEDS_SERVICE: u64 = 7;
 /// The thread asks to fork: `ENC_FORK`, or `ENC_DECLINE`. The copy will need as many page tables as
-/// the first detail says.
+/// the first detail says, and the second is the size of the original's pool.
 pub const EXIT_NEEDS_FORK: u64 = 8;
 /// The thread is moving pages that are lent, from the first detail up to the second: `ENC_RECALL`.
 pub const EXIT_NEEDS_RECALL: u64 = 9;

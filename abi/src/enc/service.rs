@@ -43,7 +43,9 @@ pub struct EncPage {
 
 /// Lends the frame at `address` for the gate's slots, once and for good.
 pub const ENC_LEND_SLOTS: u32 = 0;
-/// Makes an enclave with the `FLAG_` bits in `argument`, from two frames. The first is its handle.
+/// Makes an enclave with the `FLAG_` bits in `argument`, from two frames. The first is its handle, which
+/// the reply has as its `thread`. With no frames, it takes the two, and up to `pages` more for its
+/// pool, from the pool of `enclave`: that saves a fork the changes of the frames' owner.
 pub const ENC_CREATE: u32 = 1;
 /// Takes frames for the pool: all or none.
 pub const ENC_DONATE: u32 = 2;
@@ -85,7 +87,9 @@ pub const ENC_LEND: u32 = 11;
 pub const ENC_RECALL: u32 = 12;
 /// Ends the enclave and its loans, and gives its frames back, zeroed. It is busy until all threads
 /// have left. The handle comes back last. With an `argument` of 1, the frames come in the order of
-/// their addresses: that takes a search of all memory, and keeps large pages whole.
+/// their addresses: that takes a search of all memory, and keeps large pages whole. Otherwise
+/// they first fill the pool of the enclave at `address`, if there is one, up to `pages`. A closed vault
+/// neither gives nor gets frames in these ways.
 pub const ENC_DESTROY: u32 = 13;
 /// Takes a message from a vault's client, and gives the answer: see [`client`](super::client).
 /// `STATUS_FULL` asks for frames, and `STATUS_BUSY` says that there is no answer yet.

@@ -3,6 +3,7 @@ mod boot;
 mod calls;
 mod crypto;
 mod enclaves;
+mod forks;
 mod levels;
 mod modules;
 mod profiles;
@@ -27,6 +28,8 @@ pub enum Suite {
     Calls,
     /// Programs in enclaves
     Enclaves,
+    /// Forks of an enclave
+    Forks,
     /// Audited programs
     Audit,
     /// Loading and unloading a module
@@ -60,6 +63,7 @@ impl Suite {
             Self::Unused => unused::run,
             Self::Calls => calls::run,
             Self::Enclaves => enclaves::run,
+            Self::Forks => forks::run,
             Self::Audit => audit::run,
             Self::Modules => modules::run,
             Self::Profiles => profiles::run,

@@ -23,20 +23,43 @@ use crate::{Batch, Enc, Hex};
 const TABLES_FOR_A_RANGE: u64 = 6;
 
 impl Enc {
-    pub(crate) fn create(&self, flags: u64, list: &[u8]) -> Result<(), Error> {
-        let frames = Batch::parse(list, 2)?;
-        let (&[handle, root], 0) = (&*frames, flags & !FLAGS_ALL) else {
+    /// The first two frames of a new enclave, and those for its pool.
+    fn first_frames(&self, request: &EncRequest, list: &[u8]) -> Result<Batch, Error> {
+        let mut frames = Batch::parse(list, 2)?;
+        match frames.len() {
+            2 => self.take(&frames)?,
+            0 => {
+                let giver = self.claim(request.enclave)?;
+                let pool = giver.open_pool()?;
+                giver.require_pool(2)?;
+                let wanted = (0..request.pages.saturating_add(2)).take(ENC_MAX_FRAMES);
+                wanted
+                    .map_while(|_| pool.take().ok())
+                    .for_each(|frame| frames.push(frame));
+            }
+            _ => return Err(Error::BAD_REQUEST),
+        }
+        Ok(frames)
+    }
+
+    #[inline(never)]
+    pub(crate) fn create(&self, request: &EncRequest, list: &[u8]) -> Result<EncReply, Error> {
+        let flags = request.argument;
+        if flags & !FLAGS_ALL != 0 {
             return Err(Error::BAD_REQUEST);
-        };
-        self.take(&frames)?;
-        frames
-            .iter()
-            .for_each(|&frame| words::zero(self.gate.frame(frame)));
+        }
+        let frames = self.first_frames(request, list)?;
+        let (handle, root) = (frames[0], frames[1]);
+        words::zero(self.gate.frame(handle));
+        words::zero(self.gate.frame(root));
         self.gate.map_gate(self.gate.frame(root));
         let enclave = Enclave::at(self.memory(), handle);
         enclave.root().store(root, Relaxed);
         let is_vault = flags & FLAG_VAULT != 0;
         enclave.is_vault().store(is_vault.into(), Relaxed);
+        let space = enclave.try_lock().expect("nobody else knows of it");
+        frames[2..].iter().rev().for_each(|&it| space.free(it));
+        drop(space);
 
         let mut books = Books::new_zeroed();
         books.number = self.roster.lock().add(self.memory(), handle);
@@ -46,7 +69,10 @@ impl Enc {
         ));
         books.save(enclave);
         self.memory().change_use(handle, 0, USE_ENCLAVE);
-        Ok(())
+        Ok(EncReply {
+            thread: handle,
+            ..EncReply::default()
+        })
     }
 
     pub(crate) fn donate(&self, enclave: &Claimed, list: &[u8]) -> Result<(), Error> {

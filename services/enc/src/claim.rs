@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use veil_service::Error;
 use veil_space::{
-    Enclave, Memory, Space, Thread, USE_CLAIMED_ENCLAVE, USE_CLAIMED_THREAD, USE_ENCLAVE,
+    Enclave, Memory, Openness, Space, Thread, USE_CLAIMED_ENCLAVE, USE_CLAIMED_THREAD, USE_ENCLAVE,
 };
 
 use crate::books::Books;
@@ -80,6 +80,16 @@ impl Claimed {
     pub fn space(&self) -> Result<Space<Donated>, Error> {
         match self.books.teardown {
             0 => self.remains(),
+            _ => Err(Error::DENIED),
+        }
+    }
+
+    /// The pool, for frames that pass between enclaves. They keep their contents, which is safe
+    /// since all of a frame is overwritten as it leaves a pool. A closed vault's program could
+    /// signal with their number or their order.
+    pub fn open_pool(&self) -> Result<Space<Donated>, Error> {
+        match self.openness() {
+            Openness::Open => self.space(),
             _ => Err(Error::DENIED),
         }
     }

@@ -10,8 +10,7 @@ use veil_abi::enc::inside::{ERROR_DECLINED, VECTOR_NO_LOAN};
 use veil_abi::enc::service::{ENC_MAX_FRAMES, EncReply, EncRequest};
 use veil_service::Error;
 use veil_space::{
-    Enclave, Entry, Kind, Leaf, Memory, NoFrames, Openness, PAGE_SIZE, Phase, Space, Thread,
-    Waiting,
+    Enclave, Entry, Kind, Leaf, Memory, NoFrames, Openness, Phase, Space, Thread, Waiting,
 };
 
 use crate::books::Books;
@@ -29,7 +28,7 @@ const SHARED_FOR_A_COPY: usize = 32;
 
 /// Gives the copy entries that need no frame, up to the first that does, and says how many. No vCPU
 /// has the original's tables loaded, so taking away the right to write needs no flush.
-fn share(from: Leaf, to: Leaf, original: Enclave<Donated>, inherited: &mut u64) -> usize {
+fn share(from: &[AtomicU64], to: Leaf, original: Enclave<Donated>, inherited: &mut u64) -> usize {
     let (memory, is_vault) = (original.memory, original.is_vault().load(Relaxed) != 0);
     let is_shared = |&(from, to): &(&AtomicU64, &AtomicU64)| {
         let mut bits = from.load(Relaxed);
@@ -46,13 +45,15 @@ fn share(from: Leaf, to: Leaf, original: Enclave<Donated>, inherited: &mut u64) 
             },
             Entry::Promised {
                 kind: Kind::Shared, ..
-            } => return false,
+            }
+            | Entry::Table(_)
+            | Entry::Family(_) => return false,
             _ => (),
         }
         to.store(bits, Relaxed);
         true
     };
-    let pairs = from.cells.iter().zip(to.cells);
+    let pairs = from.iter().zip(to.cells);
     pairs.take_while(is_shared).count()
 }
 
@@ -147,12 +148,13 @@ impl Enc {
             _ => (),
         }
         let target = to.carve(address, slot.end(address)).map_err(full)?;
-        if slot.span == PAGE_SIZE {
-            let count = share(slot, target, from.enclave, &mut books.fork_pages);
-            if count != 0 {
-                *cursor = address + count as u64 * PAGE_SIZE;
-                return Ok(count.div_ceil(SHARED_FOR_A_COPY));
-            }
+        // The upper half of the top table is the gate's.
+        let most = (ADDRESS_END - address).div_ceil(slot.span) as usize;
+        let cells = &slot.cells[..most.min(slot.cells.len())];
+        let count = share(cells, target, from.enclave, &mut books.fork_pages);
+        if count != 0 {
+            *cursor = address + count as u64 * slot.span;
+            return Ok(count.div_ceil(SHARED_FOR_A_COPY));
         }
         target.set(match slot.get() {
             // Linux should have recalled it. Now it does not learn where the page lies.

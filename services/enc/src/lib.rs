@@ -182,10 +182,10 @@ impl Service for Enc {
                     .accept_slots(request.address)
                     .and(reply.push(&done));
             }
-            ENC_CREATE => return self.create(request.argument, list).and(reply.push(&done)),
+            ENC_CREATE => return reply.push(&self.create(&request, list)?),
             ENC_DESTROY => {
                 let enclave = self.claim(request.enclave)?;
-                return self.destroy(enclave, request.argument == 1, reply);
+                return self.destroy(enclave, &request, reply);
             }
             _ => (),
         }

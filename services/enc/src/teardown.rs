@@ -3,7 +3,7 @@
 use core::sync::atomic::AtomicU16;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use veil_abi::enc::service::{ENC_MAX_FRAMES, EncReply};
+use veil_abi::enc::service::{ENC_MAX_FRAMES, EncReply, EncRequest};
 use veil_abi::enc::{ADDRESS_END, END_UNSPECIFIED};
 use veil_abi::layout::LARGE_PAGE_SIZE;
 use veil_service::{Error, Reply};
@@ -139,10 +139,11 @@ impl Remains {
 }
 
 impl Enc {
+    #[inline(never)]
     pub(crate) fn destroy(
         &self,
         mut enclave: Claimed,
-        in_order: bool,
+        request: &EncRequest,
         reply: &mut Reply<'_>,
     ) -> Result<(), Error> {
         enclave.set_phase(Phase::Ended(END_UNSPECIFIED));
@@ -168,7 +169,7 @@ impl Enc {
                 self.condemn(&mut enclave, &mut remains.own, false)
             }
             // The first step chooses the way.
-            stage if stage == CONDEMNING || (stage == 0 && in_order) => {
+            stage if stage == CONDEMNING || (stage == 0 && request.argument == 1) => {
                 let space = enclave.remains()?;
                 enclave.books.teardown = CONDEMNING;
                 let is_last = remains.gather(&space);
@@ -182,6 +183,8 @@ impl Enc {
         };
         self.end_loans(&remains.lent);
 
+        let may_bequeath =
+            enclave.openness() == Openness::Open && enclave.books.teardown == TAKING_APART;
         let mut frames = remains.own;
         is_done &= frames.len() + 2 <= ENC_MAX_FRAMES;
         if is_done {
@@ -192,12 +195,29 @@ impl Enc {
                 .change_use(enclave.handle, USE_CLAIMED_ENCLAVE, 0);
             core::mem::forget(enclave);
         }
+        if may_bequeath {
+            self.bequeath(&mut frames, request);
+        }
         self.give_back(&frames, true);
         reply.push(&EncReply {
             incomplete: (!is_done).into(),
             ..EncReply::default()
         })?;
         reply.push(&*frames)
+    }
+
+    /// Leaves some of the frames to another enclave, unless that is busy or cannot have them.
+    fn bequeath(&self, frames: &mut Batch, request: &EncRequest) {
+        if let Ok(heir) = self.claim(request.address)
+            && let Ok(pool) = heir.open_pool()
+        {
+            while heir.require_pool(request.pages).is_err()
+                && let Some(&frame) = frames.last()
+            {
+                pool.free(frame);
+                frames.count -= 1;
+            }
+        }
     }
 
     /// A vault's program decides the order of the frames in its tables and its pool. So they are

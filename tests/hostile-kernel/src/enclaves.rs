@@ -241,7 +241,9 @@ impl<'a> Cpu<'a> {
 
     /// One step, so that other calls meet enclaves that are half taken apart.
     fn destroy(&mut self, place: usize, handle: u64) {
-        let is_gone = match self.enc(ENC_DESTROY, [handle, 0, 0, 0], &[]) {
+        let heir = self.any_place();
+        let (heir, pool) = (self.known(heir).handle, self.rng.u64(..8));
+        let is_gone = match self.enc(ENC_DESTROY, [handle, heir, pool, 0], &[]) {
             Ok(reply) => reply[0] == 0,
             Err(status) => status == STATUS_BAD_REQUEST,
         };
@@ -300,8 +302,8 @@ impl<'a> Cpu<'a> {
             },
         ];
         let list = Vec::from_iter((0..self.rng.u32(..5)).map(|_| self.any_frame()));
-        if self.enc(call, request, &list).is_ok() && call == ENC_CREATE {
-            self.destroy_wholly(list[0]);
+        if let (Ok(reply), ENC_CREATE) = (self.enc(call, request, &list), call) {
+            self.destroy_wholly(reply[1]);
         }
     }
 }

@@ -20,7 +20,7 @@ const VCPU_REQUESTS: [&str; 2] = [
 const VALIDATION: [&str; 2] = ["guards", "a_page_is_validated_once_and_comes_back_zeroed"];
 const ALL_SERVICES: [&str; 2] = ["hostile_host", "pauses_and_split_entries_change_nothing"];
 
-const BUGS: [Bug; 13] = [
+const BUGS: [Bug; 16] = [
     Bug {
         name: "a new frame is not zeroed",
         file: "monitor/src/memory.rs",
@@ -119,6 +119,39 @@ const BUGS: [Bug; 13] = [
         file: "services/host/src/gate.rs",
         change: ["        H::flush_all();\n        Ok(())", "        Ok(())"],
         test: ALL_SERVICES,
+    },
+    Bug {
+        name: "a discarded page of a family is flushed on one vCPU alone",
+        file: "services/enc/gate/src/edit.rs",
+        change: [
+            "(self.is_area && has_relatives)",
+            "(self.is_area && !has_relatives)",
+        ],
+        test: [
+            "enclave_guards",
+            "probe::no_member_reaches_a_discarded_frame",
+        ],
+    },
+    Bug {
+        name: "a page that a fork inherits stays writable",
+        file: "services/enc/space/src/entry.rs",
+        change: ["!(KIND | MAY_WRITE | WRITABLE)", "!(KIND | MAY_WRITE)"],
+        test: [
+            "enclave_guards",
+            "probe::a_fork_copies_private_memory_and_outlives_its_parent",
+        ],
+    },
+    Bug {
+        name: "a vault's fork shares private pages",
+        file: "services/enc/src/fork.rs",
+        change: [
+            "if !is_vault && memory",
+            "if (is_vault || !is_vault) && memory",
+        ],
+        test: [
+            "enclave_guards",
+            "probe::a_vaults_fork_shares_nothing_that_it_can_write",
+        ],
     },
 ];
 

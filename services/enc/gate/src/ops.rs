@@ -37,7 +37,8 @@ impl<P: Processor> Visit<P> {
             OP_FORK => {
                 self.thread.set_waiting(Waiting::Fork);
                 let tables = self.enclave.tables().load(Relaxed);
-                return Err(Exit(EXIT_NEEDS_FORK, [tables, 0, 0]));
+                let pool = self.enclave.pool_size().load(Relaxed);
+                return Err(Exit(EXIT_NEEDS_FORK, [tables, pool, 0]));
             }
             OP_FIRST_OF_SERVICE.. if self.own_page(&self.lock()?, first)?.is_some() => {
                 self.thread.set_waiting(Waiting::Service);

@@ -226,10 +226,10 @@ fn no_calls_or_operations_make_a_level_panic_or_lose_a_frame() {
             let address = value();
             if call != ENC_DESTROY
                 && call != ENC_RESTORE
-                && machine.call(call, request, &frames[..]).is_ok()
+                && let Ok((reply, _)) = machine.call(call, request, &frames[..])
             {
                 accepted += 1;
-                handles.extend(frames.first().filter(|_| call == ENC_CREATE));
+                handles.extend((call == ENC_CREATE).then_some(reply.thread));
             }
             machine.trap(task, address, |it| {
                 (it.vector, it.error_code) = (14, how & 6)

@@ -7,6 +7,7 @@ mod isolation;
 mod machine;
 mod memory;
 mod moves;
+mod pools;
 mod requests;
 mod secrets;
 mod states;

@@ -152,15 +152,13 @@ void veil_enc_note_memcg(struct veil_enclave *enc)
 	mem_cgroup_put(memcg);
 }
 
-/* @enc goes on paying for @shared pages that @copy may keep, so it has room to copy those. */
-void veil_enc_note_fork(struct veil_enclave *enc, struct veil_enclave *copy, long shared)
+/* Return: the nearest living ancestor with a reference, or NULL. */
+struct veil_enclave *veil_enc_get_original(struct veil_enclave *enc)
 {
-	if (!enc->limit.max_pages)
-		return;
-
 	guard(spinlock)(&accounts_lock);
-	copy->original = enc;
-	copy->shared = shared;
+	if (enc->original)
+		kref_get(&enc->original->references);
+	return enc->original;
 }
 
 /* How many more frames the process lets the enclave have. It is negative after an overdraft. */
@@ -174,13 +172,13 @@ long veil_enc_allowance(struct veil_enclave *enc)
 		return INT_MAX;
 
 	guard(spinlock)(&accounts_lock);
-	own = limit - enc->swapped - (enc->account ? enc->account->frames : 0);
+	own = limit - enc->swapped - enc->borrowed - (enc->account ? enc->account->frames : 0);
 	together = limit - enc->swapped - enc->frames;
-	list_for_each_entry(relative, &enc->family, family) {
+	list_for_each_entry(relative, &enc->family, family)
 		together += limit - relative->swapped - relative->frames;
-		if (relative->original == enc)
-			own += relative->shared;
-	}
+	/* It goes on paying for pages that its forks may keep, so it needs room to copy those. */
+	list_for_each_entry(relative, &enc->copies, sibling)
+		own += READ_ONCE(relative->borrowed) + READ_ONCE(relative->shared);
 	return min(own, together);
 }
 
@@ -196,11 +194,16 @@ int veil_enc_enlist(struct veil_enclave *enc, struct veil_enclave *parent)
 	mmgrab(current->mm);
 	enc->payer = current->mm;
 	INIT_LIST_HEAD(&enc->family);
+	INIT_LIST_HEAD(&enc->copies);
+	INIT_LIST_HEAD(&enc->sibling);
 
 	scoped_guard(spinlock, &accounts_lock) {
 		list_add_tail(&enc->node, &enclaves);
-		if (parent)
+		if (parent) {
 			list_add(&enc->family, &parent->family);
+			list_add(&enc->sibling, &parent->copies);
+			enc->original = parent;
+		}
 	}
 	veil_enc_note_memcg(enc);
 	veil_enc_watch_for_orphans();
@@ -210,12 +213,12 @@ int veil_enc_enlist(struct veil_enclave *enc, struct veil_enclave *parent)
 /* The frames that have not come back are in use by relatives, so one of them takes the accounts. */
 void veil_enc_delist(struct veil_enclave *enc)
 {
-	struct veil_enclave *heir = NULL, *relative;
+	struct veil_enclave *heir = NULL, *copy, *next_copy;
 	struct veil_enc_account *account, *next;
 
 	guard(spinlock)(&accounts_lock);
 	if (!list_empty(&enc->family)) {
-		heir = list_next_entry(enc, family);
+		heir = enc->original ?: list_next_entry(enc, family);
 		adjust(heir, enc->frames, 0);
 	}
 	adjust(enc, -enc->frames, 0);
@@ -228,12 +231,14 @@ void veil_enc_delist(struct veil_enclave *enc)
 			list_add(&account->node, &heir->accounts);
 		close_if_settled(account);
 	}
-	if (enc->limit.max_pages) {
-		list_for_each_entry(relative, &enc->family, family) {
-			if (relative->original == enc)
-				relative->original = enc->original;
-		}
+	list_for_each_entry_safe(copy, next_copy, &enc->copies, sibling) {
+		copy->original = enc->original;
+		list_del_init(&copy->sibling);
+		if (enc->original)
+			list_add(&copy->sibling, &enc->original->copies);
 	}
+	enc->original = NULL;
+	list_del(&enc->sibling);
 	list_del_init(&enc->family);
 	list_del(&enc->node);
 }

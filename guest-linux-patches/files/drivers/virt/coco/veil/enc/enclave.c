@@ -14,7 +14,6 @@
 
 #include "internal.h"
 
-#define FIRST_FRAMES	2
 /* The service searches so many entries of its table in the time that one small page costs it. */
 #define ENTRIES_PER_FRAME	1024
 
@@ -40,14 +39,13 @@ static int get_handle(struct veil_enclave *enc)
 {
 	struct veil_enc_call call = {
 		.number = VEIL_ENC_CREATE,
-		.request.pages = FIRST_FRAMES,
 		.request.argument = enc->flags,
 		.list = enc->list,
 	};
 	LIST_HEAD(frames);
 	int error;
 
-	if (veil_enc_alloc_frames(enc, &frames, FIRST_FRAMES, FIRST_FRAMES) < 0)
+	if (veil_enc_alloc_frames(enc, &frames, VEIL_ENC_FIRST_FRAMES, VEIL_ENC_FIRST_FRAMES) < 0)
 		return -ENOMEM;
 
 	call.size = veil_enc_list_frames(enc->list, &frames);
@@ -58,12 +56,33 @@ static int get_handle(struct veil_enclave *enc)
 	if (error)
 		veil_enc_free_frames(&frames);
 	else
-		enc->handle = *(u64 *)enc->list;
+		enc->handle = call.reply.thread;
 	return error;
 }
 
-/* Makes an empty enclave, which is to become a copy of @parent unless that is NULL. */
-struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent)
+/* Frames from @parent's pool stay on their account, and cost no change of their owner. */
+static bool get_handle_from(struct veil_enclave *enc, struct veil_enclave *parent, u64 frames)
+{
+	struct veil_enc_call call = { .number = VEIL_ENC_CREATE, .request.argument = enc->flags };
+
+	if (frames < VEIL_ENC_FIRST_FRAMES)
+		return false;
+
+	call.request.pages = frames - VEIL_ENC_FIRST_FRAMES;
+	guard(mutex)(&parent->lock);
+	if (veil_enc_call(parent, &call))
+		return false;
+
+	enc->handle = call.reply.thread;
+	WRITE_ONCE(enc->borrowed, frames);
+	return true;
+}
+
+/*
+ * Makes an empty enclave. Unless @parent is NULL, it is to become a copy of that,
+ * and may take so many @frames of its pool.
+ */
+struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent, u64 frames)
 {
 	struct veil_enclave *enc;
 	int error;
@@ -87,7 +106,7 @@ struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent)
 	enc->list = (void *)__get_free_page(GFP_KERNEL_ACCOUNT);
 
 	error = enc->list ? veil_enc_enlist(enc, parent) : -ENOMEM;
-	if (!error) {
+	if (!error && !get_handle_from(enc, parent, frames)) {
 		error = get_handle(enc);
 		if (error)
 			veil_enc_delist(enc);
@@ -215,6 +234,38 @@ int veil_enc_start(struct veil_enclave *enc, struct veil_enc_start *start)
 	return error == -EACCES ? -EKEYREJECTED : error;
 }
 
+static bool has_room_for(struct veil_enclave *heir, struct veil_enclave *enc)
+{
+	return !heir->limit.max_pages || heir->limit.max_pages >=
+	       READ_ONCE(heir->frames) + READ_ONCE(heir->swapped) + READ_ONCE(enc->frames);
+}
+
+/*
+ * An enclave that has forked is likely to do so again, so it gets the first frames of
+ * its fork. Its lock keeps its own calls from finding it busy.
+ */
+static int take_apart(struct veil_enclave *enc, struct veil_enc_call *call)
+{
+	struct veil_enclave *heir = veil_enc_get_original(enc);
+	bool locked = heir && !call->request.argument && has_room_for(heir, enc) &&
+		      mutex_trylock(&heir->lock);
+	int error;
+
+	call->request.address = locked ? heir->handle : 0;
+	call->request.pages = locked ? veil_enc_usual_pool(heir) : 0;
+	error = veil_enc_call(enc, call);
+	if (locked) {
+		if (heir->handle)
+			clear_bit(VEIL_ENC_POOL_SPENT, &heir->spent);
+		mutex_unlock(&heir->lock);
+	}
+	if (heir)
+		veil_enc_put(heir);
+
+	call->request.address = 0;
+	return error == -EAGAIN ? veil_enc_insist(enc, call) : error;
+}
+
 /* No thread of the enclave runs, or ever will again. */
 static void destroy(struct veil_enclave *enc)
 {
@@ -231,7 +282,7 @@ static void destroy(struct veil_enclave *enc)
 		call.request.argument = enc->frames * ENTRIES_PER_FRAME >
 					max(max_pfn, PFN_DOWN(SZ_4G));
 		do {
-			error = veil_enc_insist(enc, &call);
+			error = take_apart(enc, &call);
 			veil_enc_take_back(&call);
 			cond_resched();
 		} while (call.reply.incomplete);

@@ -26,7 +26,7 @@ static long ioctl_create(struct file *file, unsigned long flags)
 	if (veil_enc_held_by(file))
 		return -EEXIST;
 
-	enc = veil_enc_create(flags, NULL);
+	enc = veil_enc_create(flags, NULL, 0);
 	if (IS_ERR(enc))
 		return PTR_ERR(enc);
 	if (cmpxchg(&file->private_data, NULL, enc)) {

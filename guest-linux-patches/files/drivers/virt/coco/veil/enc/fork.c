@@ -7,7 +7,7 @@
 #include "internal.h"
 
 /* Besides its page tables, a copy needs a thread and the first pages that it writes. */
-#define FIRST_NEEDS	16
+#define FIRST_NEEDS	(VEIL_ENC_FIRST_FRAMES + 24)
 
 static void do_nothing(void *unused)
 {
@@ -43,7 +43,7 @@ static int copy_memory(struct veil_enclave *enc, struct veil_enclave *copy, u64 
 			error = veil_enc_call(enc, &call);
 		if (!error && !call.reply.incomplete) {
 			*new_thread = call.reply.thread;
-			veil_enc_note_fork(enc, copy, call.reply.pages);
+			WRITE_ONCE(copy->shared, call.reply.pages);
 			return 0;
 		}
 		error = fatal_signal_pending(current) ? -EINTR : veil_enc_make_room(copy, error);
@@ -53,11 +53,11 @@ static int copy_memory(struct veil_enclave *enc, struct veil_enclave *copy, u64 
 }
 
 /* Nothing can be evicted while the service copies, so the copy's frames come first. */
-static int reserve_frames(struct veil_enclave *copy, u64 tables)
+static int reserve_frames(struct veil_enclave *copy, long wanted)
 {
-	long wanted = READ_ONCE(copy->frames) + tables + FIRST_NEEDS, lacking;
+	long lacking;
 
-	while ((lacking = wanted - READ_ONCE(copy->frames)) > 0) {
+	while ((lacking = wanted - copy->borrowed - READ_ONCE(copy->frames)) > 0) {
 		if (fatal_signal_pending(current))
 			return -EINTR;
 		/* It may still have enough. */
@@ -74,14 +74,14 @@ static void set_evictable(struct veil_enclave *enc, bool evictable)
 	enc->evictable = evictable;
 }
 
-static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 thread, u64 tables,
+static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 thread, u64 frames,
 		     u64 *new_thread)
 {
 	int error;
 
 	copy->limit = enc->limit;
 	copy->limited = enc->limited;
-	error = reserve_frames(copy, tables);
+	error = reserve_frames(copy, frames);
 	if (error)
 		return error;
 
@@ -99,14 +99,17 @@ static int fill_copy(struct veil_enclave *enc, struct veil_enclave *copy, u64 th
 	return 0;
 }
 
-static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread, u64 tables,
-					    u64 *new_thread)
+static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread,
+					    const u64 *details, u64 *new_thread)
 {
 	struct veil_enc_call call = { .number = VEIL_ENC_DECLINE, .request.argument = thread };
-	struct veil_enclave *copy = veil_enc_create(enc->flags, enc);
+	u64 frames = details[0] + FIRST_NEEDS;
+	/* A sandbox pays for all that it has. */
+	u64 pool = enc->flags & VEIL_ENC_FLAG_VAULT ? 0 : min(details[1], VEIL_ENC_MAX_FRAMES);
+	struct veil_enclave *copy = veil_enc_create(enc->flags, enc, min(frames, pool));
 
 	if (!IS_ERR(copy)) {
-		if (!fill_copy(enc, copy, thread, tables, new_thread))
+		if (!fill_copy(enc, copy, thread, frames, new_thread))
 			return copy;
 		veil_enc_close(copy);
 	}
@@ -120,20 +123,20 @@ static struct veil_enclave *copy_or_decline(struct veil_enclave *enc, u64 thread
  * veil_enc_fork() - Answer a thread's request to fork
  * @enc: the enclave, with nothing held
  * @thread: the thread that asks
- * @tables: how many page tables the copy will need
+ * @details: those of its exit
  * @new_thread: receives the copy's thread
  *
  * The calling process pays for the copy until another one runs it.
  *
  * Return: the copy, NULL if the thread was told that there is none, or an error.
  */
-struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 tables,
+struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, const u64 *details,
 				   u64 *new_thread)
 {
 	struct veil_enclave *copy = ERR_PTR(-EINTR);
 
 	if (!stop_others(enc)) {
-		copy = copy_or_decline(enc, thread, tables, new_thread);
+		copy = copy_or_decline(enc, thread, details, new_thread);
 		up_write(&enc->activity);
 	}
 	resume_others(enc);

@@ -206,6 +206,14 @@ int veil_enc_donate(struct veil_enclave *enc)
 		      frames >= GETS_LARGE_PAGES && allowance >= MOST_DONATION);
 }
 
+/* What a donation could leave in the pool, and on top of that the page tables of a fork. */
+long veil_enc_usual_pool(struct veil_enclave *enc)
+{
+	long frames = READ_ONCE(enc->frames);
+
+	return frames < GETS_LARGE_PAGES ? 2 * LEAST_DONATION : MOST_DONATION + frames / 256;
+}
+
 int veil_enc_donate_up_to(struct veil_enclave *enc, long most)
 {
 	most = min(most, veil_enc_allowance(enc));

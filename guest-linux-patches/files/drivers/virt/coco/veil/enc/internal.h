@@ -14,6 +14,9 @@
 #include <linux/wait.h>
 #include <uapi/linux/veil_enc.h>
 
+/* An enclave's record and its top page table. */
+#define VEIL_ENC_FIRST_FRAMES	2
+
 /* By how many frames a thread that holds its family's lock may exceed any limit. */
 #define VEIL_ENC_OVERDRAFT	256
 
@@ -56,8 +59,11 @@ enum {
  * @memcg: the control group that paid for the last frames
  * @account: for the frames that it is given, or NULL once it is destroyed
  * @accounts: that one, and those that it has inherited
- * @original: its nearest living ancestor, if it is a fork under a limit
- * @shared: how many of that one's pages it began with
+ * @original: its nearest living ancestor, if any
+ * @copies: those of which it is the @original
+ * @sibling: in the @copies of @original
+ * @borrowed: how many frames it took from the pool of @original
+ * @shared: how many pages it began to share with @original
  * @frames: the sum of @accounts
  * @swapped: the number of evicted pages
  */
@@ -95,6 +101,9 @@ struct veil_enclave {
 	struct veil_enc_account *account;
 	struct list_head accounts;
 	struct veil_enclave *original;
+	struct list_head copies;
+	struct list_head sibling;
+	long borrowed;
 	long shared;
 	long frames;
 	long swapped;
@@ -143,7 +152,7 @@ void veil_enc_bill_current(struct veil_enclave *enc);
 bool veil_enc_find_orphans(bool *unowned);
 void veil_enc_bill_if_orphan(struct veil_enclave *enc, struct mm_struct *mm);
 void veil_enc_note_memcg(struct veil_enclave *enc);
-void veil_enc_note_fork(struct veil_enclave *enc, struct veil_enclave *copy, long shared);
+struct veil_enclave *veil_enc_get_original(struct veil_enclave *enc);
 void veil_enc_bill_frames(struct veil_enclave *enc, struct list_head *frames);
 void veil_enc_refund_frame(struct page *frame);
 void veil_enc_count_swapped(struct veil_enclave *enc, long pages);
@@ -158,7 +167,7 @@ int veil_enc_insist(struct veil_enclave *enc, struct veil_enc_call *call);
 int veil_enc_decline(struct veil_enclave *enc, u64 thread);
 
 /* enclave.c */
-struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent);
+struct veil_enclave *veil_enc_create(u64 flags, struct veil_enclave *parent, u64 frames);
 int veil_enc_add(struct veil_enclave *enc, struct veil_enc_add *add);
 int veil_enc_start(struct veil_enclave *enc, struct veil_enc_start *start);
 int veil_enc_adopt(struct veil_enclave *enc);
@@ -173,7 +182,7 @@ void veil_enc_free_evicted(struct list_head *detached);
 int veil_enc_share_evicted(struct veil_enclave *enc, struct veil_enclave *copy);
 
 /* fork.c */
-struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, u64 tables,
+struct veil_enclave *veil_enc_fork(struct veil_enclave *enc, u64 thread, const u64 *details,
 				   u64 *new_thread);
 
 /* frames.c */
@@ -185,6 +194,7 @@ struct page *veil_enc_reveal_frame(u64 frame);
 size_t veil_enc_list_frames(u64 *list, struct list_head *frames);
 long veil_enc_take_back(struct veil_enc_call *call);
 long veil_enc_shrink(struct veil_enclave *enc, unsigned long most);
+long veil_enc_usual_pool(struct veil_enclave *enc);
 int veil_enc_donate(struct veil_enclave *enc);
 int veil_enc_donate_up_to(struct veil_enclave *enc, long most);
 int veil_enc_donate_in_reclaim(struct veil_enclave *enc, unsigned int most);

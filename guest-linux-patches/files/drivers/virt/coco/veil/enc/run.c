@@ -277,7 +277,7 @@ int veil_enc_run(struct veil_enclave *enc, struct veil_enc_run *run, struct veil
 		}
 
 		if (!error && result.exit == VEIL_EXIT_NEEDS_FORK) {
-			*copy = veil_enc_fork(enc, run->thread, result.details[0], &run->value);
+			*copy = veil_enc_fork(enc, run->thread, result.details, &run->value);
 			if (!IS_ERR_OR_NULL(*copy)) {
 				run->exit = VEIL_EXIT_FORKED;
 				return 0;

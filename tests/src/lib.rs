@@ -11,6 +11,7 @@ mod kvm_vm;
 mod marks;
 mod outcome;
 mod posix;
+pub mod postgres;
 mod project;
 mod snp_host;
 mod storm;

@@ -15,6 +15,8 @@ pub const CALL_SECRET: u64 = 0x5603;
 pub const CALL_EXTEND: u64 = 0x5604;
 /// `(identity, room)`: an [`Identity`](super::identity::Identity).
 pub const CALL_IDENTITY: u64 = 0x5605;
+/// `()`: makes /dev/shm and System V objects Linux's, for `veil-cc --veil-shared-memory`.
+pub const CALL_USE_LINUXS_MEMORY: u64 = 0x5606;
 
 /// Seals to the signer and product, not to the measurement.
 pub const SEAL_TO_SIGNER: u64 = 1 << 0;

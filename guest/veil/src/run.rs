@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
@@ -13,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Access, access};
 use veil_abi::enc::identity::Signature;
 use veil_manifest::Profile;
-use veil_manifest::source::{Launch, signature_path};
+use veil_manifest::source::{Launch, signature_path, trees_path};
 use zerocopy::FromBytes;
 
 use crate::{complain, sigpipe};
@@ -80,6 +81,11 @@ fn start(options: &Options, program: &Path) -> Result<Infallible> {
     let cannot_start = || format!("cannot start an enclave for {}", program.display());
     let mut launch =
         veil_process::Launch::new(&image, signature.as_ref()).with_context(cannot_start)?;
+    if let Some(manifest) = &options.manifest
+        && let Ok(trees) = fs::File::open(trees_path(manifest))
+    {
+        launch.offer_trees(trees.as_raw_fd() as u32, trees.metadata()?.len());
+    }
     launch.argument(program.as_os_str().as_bytes())?;
     for argument in &options.command {
         launch.argument(argument.as_bytes())?;

@@ -19,5 +19,5 @@ SECTIONS {
     .data : { *(.data .data.*) } :data
     .bss : { *(.bss .bss.*) } :data
 
-    /DISCARD/ : { *(.eh_frame .eh_frame_hdr .comment .note .note.*) }
+    /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table.* .comment .note .note.*) }
 }

@@ -1,8 +1,6 @@
 //! The dispatcher as a program for SEV-SNP: its platform, the polling vCPU and the rescue port.
 
 mod heap;
-#[cfg(all(target_os = "none", target_feature = "sse2"))]
-mod memory_functions;
 mod platform;
 mod poller;
 mod rescue;
@@ -12,6 +10,7 @@ use core::sync::atomic::{AtomicBool, Ordering};
 
 use spin::Once;
 use veil_abi::Level;
+use veil_memory_functions as _;
 use veil_platform::handoff::handoff;
 use veil_platform::stop::Fatal;
 use veil_platform::{cpu, host, launch, speculation};

@@ -27,7 +27,9 @@ crate::parsers! {
     program: sample!("sdk/shared/image/tests/samples/program-1");
     manifest_source: sample!("sdk/shared/manifest/tests/samples/manifest-1.toml");
     policy_source: CONFINED;
+    mounts_source: sample!("sdk/shared/manifest/tests/samples/mounts-1.toml");
     compiled_manifest: sample!("sdk/shared/manifest/tests/samples/manifest-1.bin");
+    compiled_mounts: sample!("sdk/shared/manifest/tests/samples/mounts-1.bin");
     compiled_policy: sample_policy();
     socket_address: [2, 0, 0, 80, 127, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
     call_and_answer: sample_call();
@@ -56,6 +58,8 @@ fn manifest_source(input: &[u8]) -> bool {
     })
 }
 
+use compiled_manifest as compiled_mounts;
+use manifest_source as mounts_source;
 use manifest_source as policy_source;
 
 fn compiled_manifest(input: &[u8]) -> bool {

@@ -287,16 +287,24 @@ static long window_batched_message(void)
 	return WINDOW_CALL(SYS_sendmmsg, out, outside_data, 1, 0);
 }
 
+/* The runtime would answer for these files itself. */
+static long open_outside(const char *path, int flags)
+{
+	strcpy(DATA, path);
+	return WINDOW_CALL(SYS_open, outside_data, flags);
+}
+
 /* The last page of the stack of the Linux process. */
 static long outside_stack(void)
 {
-	FILE *maps = fopen("/proc/self/maps", "r");
-	char line[300];
+	long maps = open_outside("/proc/self/maps", O_RDONLY), size = 0, count;
+	char *line;
 
-	while (fgets(line, sizeof(line), maps))
-		if (strstr(line, "[stack]"))
-			return strtol(strchr(line, '-') + 1, NULL, 16) - 4096;
-	abort();
+	while ((count = WINDOW_CALL(SYS_read, maps, outside_data + size, 60000 - size)) > 0)
+		size += count;
+	WINDOW_CALL(SYS_close, maps);
+	line = memrchr(DATA, '\n', (char *)memmem(DATA, size, "[stack]", 7) - DATA);
+	return strtol(strchr(line, '-') + 1, NULL, 16) - 4096;
 }
 
 static long window_pointer(void)
@@ -315,7 +323,7 @@ static long window_nested_pointer(void)
 
 static long process_memory(void)
 {
-	return outcome(open("/proc/self/mem", O_RDWR));
+	return open_outside("/proc/self/mem", O_RDWR);
 }
 
 static void refused_loan(int signal)

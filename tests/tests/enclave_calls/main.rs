@@ -78,7 +78,7 @@ fn transcript(vm: &Vm, launcher: &str, part: &str) -> String {
     };
     // The pipe is for calls that need a descriptor of the wrong kind.
     vm.sh(&format!(
-        "{in_a_new_folder}; {image}; {{ {launcher} {part}; echo status $?; }} | cat"
+        "{in_a_new_folder}; {image}; {{ timeout -s KILL 60 {launcher} {part}; echo status $?; }} | cat"
     ))
     .success()
 }

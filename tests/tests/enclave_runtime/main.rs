@@ -10,16 +10,23 @@ use std::thread;
 
 use veil_tests::{Outcome, SharedVm, Vm, checkout, full};
 
-const SOURCES: [&str; 5] = ["cases", "memory", "processes", "signals", "threads"];
+const SOURCES: [&str; 6] = [
+    "cases",
+    "family",
+    "memory",
+    "processes",
+    "signals",
+    "threads",
+];
 
 /// The shared VM, with the cases built in each way as /tmp/{native,glibc,enclave,debug}. The last
-/// has a limit of 8 threads.
+/// has a limit of 8 threads, and Linux's shared memory.
 fn vm() -> SharedVm {
     static BUILT: Once = Once::new();
     let vm = Vm::shared();
     BUILT.call_once(|| {
         let sources = SOURCES.map(|name| format!("tests/tests/enclave_runtime/{name}.c"));
-        let debug = ["--veil-debug", "--veil-threads=8"].map(String::from);
+        let debug = ["--veil-debug", "--veil-threads=8", "--veil-shared-memory"].map(String::from);
         let project = vm.project();
         thread::scope(|scope| {
             scope.spawn(|| project.share_native("native", &sources));
@@ -62,10 +69,23 @@ as_on_linux! {
     a_shared_mapping_is_the_file
     a_system_v_segment_is_shared
     bad_pointers_give_efault
+    discarded_pages_of_a_file_are_the_files_again
+    the_first_stack_is_found_in_proc
+    memory_that_is_not_in_use_costs_nothing
+    a_program_can_forbid_itself_new_code
+    smaps_and_pagemap_describe_the_program
+
+    channels_work_with_poll_and_epoll_and_can_be_passed
+    splice_and_tee_move_all_that_fits
+    writers_that_are_killed_tear_no_record
+    pipes_go_on_working_in_another_program
+    a_memfd_goes_on_working_after_it_has_crossed_a_named_socket
+    named_memory_and_semaphores_are_shared_with_children
 
     sixty_four_threads_share_a_lock
     priority_inheriting_locks_exclude
     futexes_requeue_and_match_bits
+    a_requeued_waiter_wakes_with_the_lock
     timed_waits_are_never_short
     robust_locks_outlive_their_owners
     threads_can_be_cancelled
@@ -101,6 +121,27 @@ fn thread_slots_run_out_and_are_reused() {
     let threads = if full() { 10_000 } else { 500 };
     let case = format!("thread_slots_run_out_and_are_reused {threads}");
     vm().sh(&format!("/tmp/debug {case}")).success();
+}
+
+#[test]
+fn shared_memory_is_linuxs_only_when_that_is_asked_for() {
+    let vm = vm();
+    let left = |program| {
+        vm.sh(&format!(
+            "{program} leaves_a_note_in_shared_memory && cat /dev/shm/note; rm -f /dev/shm/note"
+        ))
+        .text()
+    };
+    let programs = ["/tmp/enclave", "veil run /tmp/glibc", "/tmp/debug"];
+    assert_eq!(programs.map(left), ["", "", "note"]);
+}
+
+#[test]
+fn thirty_thousand_mappings_take_no_switch() {
+    let vm = vm();
+    let before = vm.stats().switches;
+    vm.sh("/tmp/enclave makes_many_mappings 30000").success();
+    assert!(vm.stats().switches - before < 10_000);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 #include "cases.h"
 
 #include <setjmp.h>
+#include <sys/prctl.h>
 #include <sys/shm.h>
 #include <sys/uio.h>
 
@@ -167,4 +168,104 @@ CASE(bad_pointers_give_efault)
 		FAILS(syscall(SYS_sigaltstack, bad[i], NULL), EFAULT);
 		FAILS(syscall(SYS_futex, (char *)bad[i] + 3 * !i, 0, 0, NULL), EFAULT);
 	}
+}
+
+CASE(discarded_pages_of_a_file_are_the_files_again)
+{
+	int file = new_file(PAGE);
+	char *memory = mmap(NULL, PAGE, READ_WRITE, MAP_PRIVATE, file, 0);
+
+	CHECK(pwrite(file, "a", 1, 0) == 1 && *memory == 'a');
+	*memory = 'b';
+	CHECK(!madvise(memory, PAGE, MADV_DONTNEED) && *memory == 'a');
+}
+
+CASE(the_first_stack_is_found_in_proc)
+{
+	pthread_attr_t attributes;
+	unsigned long start, end, here = (unsigned long)&start;
+	FILE *maps = fopen("/proc/self/maps", "r");
+	char line[256];
+	size_t size;
+
+	while (fgets(line, sizeof(line), maps) && !strstr(line, "[stack]"))
+		;
+	CHECK(sscanf(line, "%lx-%lx", &start, &end) == 2 && start < here && here < end);
+	CHECK(!pthread_getattr_np(pthread_self(), &attributes) && !pthread_attr_getstacksize(&attributes, &size));
+#ifdef __GLIBC__
+	CHECK(size > 7 << 20 && size <= 8 << 20);
+#endif
+}
+
+static long resident_kib(void)
+{
+	FILE *status = fopen("/proc/self/status", "r");
+	char line[128];
+	long size = -1;
+
+	while (fgets(line, sizeof(line), status))
+		sscanf(line, "VmRSS: %ld", &size);
+	fclose(status);
+	return size;
+}
+
+CASE(memory_that_is_not_in_use_costs_nothing)
+{
+	long before = resident_kib(), size = 1000L << 20;
+	char *memory;
+
+	for (long i = 0; i < 5000; i++) {
+		memory = mmap((char *)(1L << 40) + (i << 21), PAGE, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		*memory = 1;
+		CHECK(!munmap(memory, PAGE));
+	}
+	memory = mmap(NULL, size, READ_WRITE, MAP_PRIVATE | MAP_NORESERVE, new_file(size), 0);
+	CHECK(memory != MAP_FAILED && ++memory[size / 2] == 1 && !memory[size - 1]);
+	CHECK(resident_kib() - before < 5 << 10);
+}
+
+CASE(a_program_can_forbid_itself_new_code)
+{
+	enum { SET_MDWE = 65, GET_MDWE };
+	char *page = mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	pid_t child;
+
+	CHECK(!mprotect(page, PAGE, PROT_READ | PROT_EXEC));
+	FAILS(prctl(SET_MDWE, 2L, 0L, 0L, 0L), EINVAL);
+	CHECK(!prctl(SET_MDWE, 3L, 0L, 0L, 0L) && prctl(GET_MDWE, 0L, 0L, 0L, 0L) == 3);
+	FAILS(prctl(SET_MDWE, 0L, 0L, 0L, 0L), EPERM);
+	FAILS(mmap(NULL, PAGE, READ_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), EACCES);
+	CHECK(!mprotect(page, PAGE, PROT_READ | PROT_EXEC) && !mprotect(page, PAGE, READ_WRITE));
+	FAILS(mprotect(page, PAGE, PROT_READ | PROT_EXEC), EACCES);
+	if (!(child = fork()))
+		_exit(mprotect(page, PAGE, PROT_READ | PROT_EXEC));
+	CHECK(!status_of(child));
+}
+
+CASE(smaps_and_pagemap_describe_the_program)
+{
+	char *pages = mmap((void *)(1L << 40), 2 * PAGE, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	int map = open("/proc/self/pagemap", O_RDONLY);
+	FILE *details = fopen("/proc/self/smaps", "r");
+	uint64_t entries[2];
+	char line[512];
+
+	*pages = 1;
+	CHECK(!madvise(pages, PAGE, MADV_HUGEPAGE) && !munmap(pages + PAGE, PAGE) && !mlock(pages, PAGE));
+	CHECK(pread(map, entries, 16, (long)pages / PAGE * 8) == 16);
+	CHECK(entries[0] >> 63 && !(entries[1] >> 63));
+	do
+		CHECK(fgets(line, sizeof(line), details));
+	while (strncmp(line, "10000000000-10000001000 rw-p", 28));
+	do
+		CHECK(fgets(line, sizeof(line), details));
+	while (strncmp(line, "VmFlags:", 8));
+	CHECK(strstr(line, " rd wr ") && strstr(line, " lo "));
+}
+
+/* Makes `number` mappings that cannot be joined. */
+CASE(makes_many_mappings)
+{
+	for (long i = 0; i < number; i++)
+		CHECK(mmap(NULL, PAGE, i % 2, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
 }

@@ -70,7 +70,7 @@ CASE(thread_slots_run_out_and_are_reused)
 	for (int i = 0; i < 7; i++)
 		threads[i] = start(take, &go);
 	CHECK(pthread_create(&threads[7], NULL, take, &go) == EAGAIN);
-	FAILS(syscall(SYS_clone3, NULL, 0), ENOSYS);
+	FAILS(syscall(SYS_clone3, NULL, 0), EINVAL);
 	for (int i = 0; i < 7; i++)
 		sem_post(&go);
 	for (long i = 0; i < number; i++) {
@@ -114,6 +114,29 @@ CASE(futexes_requeue_and_match_bits)
 	join(threads[0]);
 	join(threads[2]);
 	CHECK(woken == 7 && second == 5);
+}
+
+static int condition, condition_lock;
+
+static void *wait_for_the_lock(void *unused)
+{
+	CHECK(!syscall(SYS_futex, &condition, FUTEX_WAIT_REQUEUE_PI_PRIVATE, 0, NULL, &condition_lock, 0));
+	CHECK((condition_lock & FUTEX_TID_MASK) == gettid());
+	CHECK(!syscall(SYS_futex, &condition_lock, FUTEX_UNLOCK_PI_PRIVATE));
+	return NULL;
+}
+
+CASE(a_requeued_waiter_wakes_with_the_lock)
+{
+	pthread_t waiter = start(wait_for_the_lock, NULL);
+
+	CHECK(!syscall(SYS_futex, &condition_lock, FUTEX_LOCK_PI_PRIVATE, 0, NULL));
+	FAILS(syscall(SYS_futex, &condition, FUTEX_CMP_REQUEUE_PI_PRIVATE, 2, 0L, &condition_lock, 0), EINVAL);
+	FAILS(syscall(SYS_futex, &condition, FUTEX_CMP_REQUEUE_PI_PRIVATE, 1, 0L, &condition_lock, 1), EAGAIN);
+	while (syscall(SYS_futex, &condition, FUTEX_CMP_REQUEUE_PI_PRIVATE, 1, 0L, &condition_lock, 0) != 1)
+		usleep(1000);
+	CHECK(!syscall(SYS_futex, &condition_lock, FUTEX_UNLOCK_PI_PRIVATE));
+	join(waiter);
 }
 
 CASE(timed_waits_are_never_short)

@@ -4,12 +4,15 @@
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -18,7 +21,7 @@
 #include <unistd.h>
 
 #define LEAK "/tmp/leak"
-#define WINDOW 0x7f42c0000000
+#define WINDOW 0x7f22c0000000
 #define FIRST_CONTROL ((volatile uint64_t *)(WINDOW + 0x2000))
 #define FIRST_DATA ((char *)WINDOW + (16 << 20))
 
@@ -50,6 +53,22 @@ static int use_files(void)
 	       !strcmp(text, "kept") && !unlink("/tmp/e/a") && !rmdir("/tmp/e") && !usleep(1000);
 }
 
+/* All that a program's libraries ask for on their own gets an answer from inside. */
+static int use_calls(void)
+{
+	struct epoll_event event = { EPOLLIN };
+	int poller = epoll_create1(0), ends[2];
+	struct rusage usage;
+	char text[6] = "";
+
+	return poller >= 0 && !poll(NULL, 0, 0) && !getrusage(RUSAGE_SELF, &usage) &&
+	       read(open("/dev/stdin", O_RDONLY), text, 5) == 5 && !strcmp(text, "calls") && !pipe(ends) &&
+	       !epoll_ctl(poller, EPOLL_CTL_ADD, ends[0], &event) && !epoll_wait(poller, &event, 1, 1) &&
+	       write(ends[1], "piped", 5) == 5 && epoll_wait(poller, &event, 1, -1) == 1 &&
+	       read(ends[0], text, 5) == 5 && !strcmp(text, "piped") && syscall(SYS_capget, 0, 0) == -1 &&
+	       readlink("/proc/self/exe", page, sizeof(page)) > 0 && !strcmp(page, "/mnt/share/escape");
+}
+
 static int change_data(int flags, int protection)
 {
 	char *data = mmap(NULL, 4096, protection, flags, open("/mnt/share/data", O_RDONLY), 0);
@@ -68,6 +87,8 @@ static int attempt(const char *way, long number)
 #define WAY(name) if (!strcmp(way, name))
 	WAY("files-inside")
 		return use_files();
+	WAY("calls-inside")
+		return use_calls();
 	WAY("file")
 		return leave_a_file();
 	WAY("standard-error")

@@ -176,7 +176,9 @@ fn a_program_has_no_way_to_tell_linux_what_its_client_sent() {
     );
     assert_eq!(served.call("exit-status").status, 42);
     assert_eq!(served.call("flood").stdout.len(), 20 << 10);
-    served.call("raw-call").ends_with(1, "needed Linux");
+    assert_eq!(served.call("calls-inside").success(), "done\n");
+    assert_eq!(served.call("raw-call").success(), "refused\n");
+    served.call("window").ends_with(1, "needed Linux");
     served
         .call(&" ".repeat(50 << 10))
         .ends_with(1, "takes 40960 at most");

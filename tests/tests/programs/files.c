@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -116,6 +117,58 @@ static void processes(void)
 	describe("shared");
 }
 
+static void links_and_copies(void)
+{
+	int from = open("a", O_RDONLY), to = open("copy", O_RDWR | O_CREAT, 0600), folder = open("d", O_DIRECTORY);
+
+	SHOW(symlink("../a", "d/up") ?: symlink("d", "down"));
+	SHOW(readlink("down/up", bytes, 100));
+	SHOW(open("d/up", O_RDONLY | O_NOFOLLOW));
+	describe("down/up");
+	SHOW(copy_file_range(from, &(off_t){ 2 }, to, NULL, 7000, 0));
+	SHOW(sendfile(to, from, NULL, 5));
+	SHOW(renameat2(AT_FDCWD, "copy", AT_FDCWD, "down", RENAME_EXCHANGE));
+	describe("down");
+	SHOW(flock(folder, LOCK_EX) ?: flock(open("d", O_DIRECTORY), LOCK_SH | LOCK_NB));
+}
+
+static char *map(int file)
+{
+	return mmap(NULL, 100000, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+}
+
+/* Each description after an unmapping shows what has been stored. */
+static void mappings(void)
+{
+	int file = open("mapped", O_RDWR | O_CREAT, 0600);
+	char *memory = map(file);
+
+	SHOW(ftruncate(file, 100000) ?: pwrite(file, "a", 1, 70000));
+	SHOW(memory[70000]);
+	SHOW(pwrite(file, "b", 1, 70000) ? memory[70000] : 0);
+	memory[70000] = 'a';
+	describe("mapped");
+	SHOW(munmap(memory, 100000));
+	describe("mapped");
+
+	memory = map(file);
+	SHOW(memory[70000]);
+	SHOW(ftruncate(file, 0) ?: ftruncate(file, 100000));
+	memory[70000] = 'a';
+	SHOW(msync(memory, 100000, MS_SYNC) ?: munmap(memory, 100000));
+	describe("mapped");
+
+	if (!fork()) {
+		memset(map(file), 'k', 60000);
+		raise(SIGKILL);
+	}
+	wait(NULL);
+	SHOW(ftruncate(file, 5000) ?: pwrite(file, "later", 5, 30000));
+	describe("mapped");
+	SHOW(fsync(file));
+	describe("mapped");
+}
+
 int main(int count, char **arguments)
 {
 	setbuf(stdout, NULL);
@@ -125,5 +178,7 @@ int main(int count, char **arguments)
 	transfers();
 	names();
 	processes();
+	links_and_copies();
+	mappings();
 	return 0;
 }

@@ -28,11 +28,15 @@ fn a_pinned_program_gets_only_the_inputs_that_its_manifest_names() {
         write_manifest(vm.project(), "reader.toml", &options);
         ways("veil run --manifest /mnt/share/reader.toml")
     };
-    let (memory, own) = ("shared-file memfd segment", "own-memory own-pipe output ");
-    let all = "stdin proc stdout folder tty random 0:10 1:10 2:10 9:10 70:10";
+    let (memory, own) = (
+        "shared-file",
+        "own-memfd own-segment own-memory own-pipe output ",
+    );
+    let all = "stdin proc stdout folder tty 0:10 1:10 2:10 9:10 70:10";
+    assert!(ways("").contains("random"));
     assert_eq!(ways("veil run"), format!("{all} {memory} {own}"));
     assert_eq!(named(""), own);
-    assert_eq!(named("--stdin"), format!("stdin 0:10 {own}"));
+    assert_eq!(named("--stdin"), format!("stdin proc 0:10 {own}"));
     let others = named("--descriptor 70 --write /dev/tty --shared-memory");
     assert_eq!(others, format!("tty 70:10 {memory} {own}"));
 

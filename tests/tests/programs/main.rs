@@ -5,12 +5,14 @@ mod by_manifest;
 mod debian;
 mod deliveries;
 mod examples;
+mod family;
 mod inputs;
 mod lies;
 mod loading;
 mod moving;
 mod owner;
 mod pinning;
+mod postgres;
 mod protected;
 mod transfers;
 

@@ -20,7 +20,11 @@ fn a_manifest_pins_what_the_loader_will_open() {
     let loaded = Outcome::of(ldd).success();
     let loaded = loaded.split_whitespace().filter(|it| it.starts_with('/'));
     let mut expected = Vec::from_iter(loaded.chain(["/usr/bin/sqlite3"]));
+    let real = |path: &&str| fs::canonicalize(path).unwrap().display().to_string();
+    let real = Vec::from_iter(expected.iter().map(real));
+    expected.extend(real.iter().map(String::as_str));
     expected.sort_unstable();
+    expected.dedup();
     let pinned = manifest.split_once("[pinned]\n").unwrap().1.lines();
     let pinned = Vec::from_iter(pinned.map(|line| line.split('"').nth(1).unwrap()));
     assert_eq!(pinned, expected);

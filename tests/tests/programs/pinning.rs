@@ -125,20 +125,20 @@ fn limits_hold_under_a_manifest_that_pins() {
 fn under_two_way_the_runtimes_denials_reach_the_log() {
     let vm = Vm::shared();
     share_busybox(&vm);
-    vm.sh("echo text | tee /tmp/named >'/tmp/un\" res=success'")
+    vm.sh("echo text | tee /etc/named >'/etc/un\" res=success'")
         .success();
-    let options = "share/busybox --profile two-way --read /tmp/named -- cat ...";
+    let options = "share/busybox --profile two-way --read /etc/named -- cat ...";
     write_manifest(vm.project(), "two-way.toml", options);
     let outcome = vm.sh(
-        "cd /mnt/share; veil run --manifest two-way.toml ./busybox cat /tmp/named /tmp/un??res*",
+        "cd /mnt/share; veil run --manifest two-way.toml ./busybox cat /etc/named /etc/un??res*",
     );
     outcome.ends_with(1, "Operation not permitted");
     assert_eq!(outcome.text(), "text\n");
     assert_eq!(outcome.stderr.matches("veil: ").count(), 1, "{outcome:?}");
     let log = || vm.veilctl(["log", "fetch"]).success();
-    let record = r#"op=veil-denied program="busybox" count=1 res=failed call=openat("/tmp/un\x22\x20res\x3dsuccess")"#;
+    let record = r#"op=veil-denied program="busybox" count=1 res=failed call=openat("/etc/un\x22\x20res\x3dsuccess")"#;
     wait_until("the denial was in the log", || log().contains(record));
-    assert!(!log().contains("/tmp/named"));
+    assert!(!log().contains("/etc/named"));
 }
 
 fn shell(vm: &Vm, script: &str) -> Outcome {
@@ -160,7 +160,7 @@ fn only_what_the_manifest_names_is_within_reach() {
     let vm = Vm::shared();
     prepare(&vm);
     let allowed = "echo $A$B$C; pwd; cat in/a rules/a >out/a; cd out; cat a ../none; ls ..; ls /";
-    let expected = "13 /mnt/share input right busybox in out rules mnt ";
+    let expected = "13 /mnt/share input right busybox in out rules dev mnt tmp ";
     let outcome = shell(&vm, allowed);
     assert_eq!(outcome.success().replace('\n', " "), expected);
     assert!(outcome.stderr.contains("No such file"), "{outcome:?}");
@@ -209,8 +209,8 @@ fn a_file_that_changes_after_its_check_is_read_as_it_was_checked() {
         cat <&3; cat rules/a";
     vm.sh(change).success();
     let outcome = shell(&vm, script);
-    outcome.ends_with(1, "refused /mnt/share/rules/a: it is not the file");
-    assert_eq!(outcome.text(), "right\n");
+    assert_eq!(outcome.success(), "right\nright\n");
+    shell(&vm, "cat rules/a").ends_with(1, "refused /mnt/share/rules/a: it is not the file");
 
     vm.sh(&format!("echo right >/mnt/share/rules/a; {change}"))
         .success();

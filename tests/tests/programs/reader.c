@@ -102,12 +102,12 @@ int main(int count, char **arguments)
 		try_descriptor(*file);
 
 	note("shared-file", maps(open("/tmp/inputs/input", O_RDONLY), MAP_SHARED));
-	note("memfd", memfd_create("", 0) >= 0);
-	segment = shmget(IPC_PRIVATE, SIZE, 0600);
-	note("segment", segment >= 0 && shmat(segment, NULL, 0) != (void *)-1);
-	shmctl(segment, IPC_RMID, NULL);
 
 	/* These are the program's own, and always work. */
+	note("own-memfd", memfd_create("", 0) >= 0);
+	segment = shmget(IPC_PRIVATE, SIZE, 0600);
+	note("own-segment", segment >= 0 && shmat(segment, NULL, 0) != (void *)-1);
+	shmctl(segment, IPC_RMID, NULL);
 	note("own-memory", mmap(NULL, SIZE, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
 	note("own-pipe", write(ends[1], COMMAND COMMAND, 2 * SIZE) > 0 &&
 				 reads(open_as("/dev/fd/%d", ends[0])) && reads_after_exec(ends[0]));

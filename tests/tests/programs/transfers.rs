@@ -78,7 +78,10 @@ fn symbolic_links_are_copied_and_never_followed() {
     owner.sh("mkdir outside; ln -s ../../k docs/sub/key; ln -s ../outside docs/away");
     owner.files("put box docs").success();
     let listing = owner.files("list box").success();
-    assert!(listing.contains(" 7 docs/sub/key -> ../../k\n"), "{listing}");
+    assert!(
+        listing.contains(" 7 docs/sub/key -> ../../k\n"),
+        "{listing}"
+    );
     let json = owner.files("list box --json").success();
     assert!(json.contains(r#""target": "../outside""#), "{json}");
     for (command, words) in [

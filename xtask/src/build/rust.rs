@@ -116,7 +116,7 @@ pub fn sysroot() -> Result<PathBuf> {
 
 pub fn target_of(package: &str) -> &'static str {
     match package {
-        SERVICES | EXAMPLE | "veil-bench-service" => SERVICES_TARGET,
+        SERVICES | EXAMPLE | "veil-bench-service" | "veil-runtime" => SERVICES_TARGET,
         _ => FIRMWARE_TARGET,
     }
 }

@@ -28,13 +28,14 @@ const COPIED: [(&str, &str); 6] = [
     ("libveil/veil_caller.h", "caller/veil_caller.h"),
 ];
 
-const ABI: [(&str, u64); 11] = [
+const ABI: [(&str, u64); 12] = [
     ("CALL_ATTEST", sdk::CALL_ATTEST),
     ("CALL_SEAL", sdk::CALL_SEAL),
     ("CALL_UNSEAL", sdk::CALL_UNSEAL),
     ("CALL_SECRET", sdk::CALL_SECRET),
     ("CALL_EXTEND", sdk::CALL_EXTEND),
     ("CALL_IDENTITY", sdk::CALL_IDENTITY),
+    ("CALL_USE_LINUXS_MEMORY", sdk::CALL_USE_LINUXS_MEMORY),
     ("SEAL_TO_SIGNER", sdk::SEAL_TO_SIGNER),
     ("SEAL_PORTABLE", sdk::SEAL_PORTABLE),
     ("SEAL_OVERHEAD", sdk::SEAL_OVERHEAD as u64),
@@ -89,13 +90,18 @@ fn libraries(project: &Project) -> Result<PathBuf> {
         archive(&veil_cc, "veil.c", "lib/libveil.a")?;
         archive("gcc".as_ref(), "caller.c", "caller/libveil-caller.a")?;
         compile(&veil_cc, "inputs.c", &out.join("lib/inputs.o"))?;
+        compile(
+            &veil_cc,
+            "shared_memory.c",
+            &out.join("lib/shared_memory.o"),
+        )?;
         compile(&veil_cc, "library.c", &out.join("lib/library.o"))
     })
 }
 
 /// A Cargo subcommand on one of the SDK's two programs that have no operating system beneath them.
 fn bare_cargo(project: &Project, subcommand: &str, package: &str) -> Result<Command> {
-    let mut cargo = rust::measured_cargo(project, subcommand, rust::FIRMWARE_TARGET)?;
+    let mut cargo = rust::measured_cargo(project, subcommand, rust::target_of(package))?;
     cargo.args(["--features=bare-metal", "--package", package]);
     Ok(cargo)
 }
@@ -105,8 +111,8 @@ pub fn clippy(project: &Project) -> Result<[Command; 2]> {
     Ok([on("veil-runtime")?, on("veil-start")?])
 }
 
-fn built(project: &Project, name: &str) -> PathBuf {
-    let folder = project.target(rust::FIRMWARE_TARGET).join("firmware");
+fn built(project: &Project, package: &str, name: &str) -> PathBuf {
+    let folder = project.target(rust::target_of(package)).join("firmware");
     folder.join(name)
 }
 
@@ -118,7 +124,10 @@ pub fn build_runtime(project: &Project) -> Result<PathBuf> {
     )?;
     let installed = project.installed(FOLDER);
     let [symbols, runtime] = ["runtime.debug", "runtime.elf"].map(|name| installed.join(name));
-    files::write(&symbols, files::read(&built(project, "runtime"))?)?;
+    files::write(
+        &symbols,
+        files::read(&built(project, "veil-runtime", "runtime"))?,
+    )?;
     let stripped = tempfile::NamedTempFile::new()?;
     let mut strip = Command::new("strip");
     strip.arg("-o").arg(stripped.path()).arg(&symbols).read()?;
@@ -155,7 +164,8 @@ fn build_start(project: &Project, runtime: &Path) -> Result<()> {
         "-T",
     ]);
     ld.arg(source.join("start.ld")).arg("files.o");
-    ld.arg(built(project, "libveil_start.a")).read()?;
+    ld.arg(built(project, "veil-start", "libveil_start.a"))
+        .read()?;
     let mut objcopy = tool("objcopy");
     objcopy
         .args(["--strip-unneeded", "--keep-global-symbol", ENTRY, "start.o"])

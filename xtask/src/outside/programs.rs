@@ -33,25 +33,46 @@ const SERVER_TOOLS: &[&str] = &[
     "wireguard-tools",
     "xfsprogs",
 ];
+const POSTGRES: &[&str] = &["dash", "postgresql-15", "postgresql-client-15", "tzdata"];
 const GO: &str = "/usr/lib/go-1.19/bin/go";
 
 pub fn build(project: &Project) -> Result<()> {
     files::copy(&nginx(project)?, &project.fixture("programs/nginx"))?;
     rsyslog(project)?;
-    server_tools(project)?;
+    with_libraries(project, "tools", SERVER_TOOLS, &["usr/share"])?;
+    postgres(project)?;
     go_server(project)
 }
 
-fn server_tools(project: &Project) -> Result<()> {
-    let key = Key::new().bytes(SERVER_TOOLS.join(" "));
-    let unpacked = cache::result(project, "source-server-tools", &key, |out| {
+/// Unpacks packages and their libraries as the fixture `name`, less the folders in `unused`.
+fn with_libraries(project: &Project, name: &str, packages: &[&str], unused: &[&str]) -> Result<()> {
+    let key = Key::new().bytes(packages.join(" "));
+    let unpacked = cache::result(project, &format!("source-{name}"), &key, |out| {
         let debs = tempfile::tempdir()?;
-        Apt::new(project, None)?.download_with_libraries(SERVER_TOOLS, debs.path())?;
-        let mut names = files::list(debs.path())?.into_iter();
+        Apt::new(project, None)?.download_with_libraries(packages, debs.path())?;
+        // PostgreSQL needs these two only to compile queries.
+        let is_needed = |name: &PathBuf| {
+            !["libllvm", "libz3"]
+                .iter()
+                .any(|it| name.to_string_lossy().starts_with(it))
+        };
+        let mut names = files::list(debs.path())?.into_iter().filter(is_needed);
         names.try_for_each(|name| apt::unpack(&debs.path().join(name), out))?;
-        files::remove(&out.join("usr/share"))
+        unused
+            .iter()
+            .try_for_each(|it| files::remove(&out.join(it)))
     })?;
-    files::link(&unpacked, &project.fixture("tools"))
+    files::link(&unpacked, &project.fixture(name))
+}
+
+pub fn postgres(project: &Project) -> Result<()> {
+    let unused = [
+        "usr/share/doc",
+        "usr/share/locale",
+        "usr/lib/postgresql/15/lib/bitcode",
+        "usr/lib/x86_64-linux-gnu/gconv",
+    ];
+    with_libraries(project, "postgres", POSTGRES, &unused)
 }
 
 /// Unpacks rsyslog into one folder, which the tests give it as its path of libraries and modules.

@@ -2,44 +2,21 @@
 
 #![allow(unsafe_code, reason = "saves and restores the program's registers")]
 
-use core::arch::{asm, global_asm};
+use core::arch::global_asm;
+use core::sync::atomic::Ordering::Relaxed;
 
 use veil_abi::enc::inside::*;
 use veil_image::layout::RUNTIME;
 use veil_window::Failure;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{cpu, debug, dispatch, end, program, signal, thread, user};
-
-/// In the order of Linux's `sigcontext`.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Registers {
-    pub r8: u64,
-    pub r9: u64,
-    pub r10: u64,
-    pub r11: u64,
-    pub r12: u64,
-    pub r13: u64,
-    pub r14: u64,
-    pub r15: u64,
-    pub rdi: u64,
-    pub rsi: u64,
-    pub rbp: u64,
-    pub rbx: u64,
-    pub rdx: u64,
-    pub rax: u64,
-    pub rcx: u64,
-}
-
-/// What the thread goes on with when it leaves the runtime. The runtime is built without floating
-/// point, so the vector registers stay as they are.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Frame {
-    pub registers: Registers,
-    pub upcall: Upcall,
-}
+use crate::dispatch;
+use crate::memory::{paging, user};
+use crate::process::signal::{delivery, faults};
+use crate::process::{clone, debug, start};
+use crate::profiles::{first, watch};
+use crate::sys::frame::{Frame, PAGE_FAULT};
+use crate::sys::layout::PROGRAM;
+use crate::sys::{cpu, end, machine, outside, slot};
 
 const VECTOR_INVALID_OPCODE: u64 = 6;
 const VECTOR_COMMUNICATION: u64 = 29;
@@ -70,12 +47,19 @@ global_asm!(
     ".irp register, rcx, rax, rdx, rbx, rbp, rsi, rdi, r15, r14, r13, r12, r11, r10, r9, r8",
     "push \\register",
     ".endr",
+    "sub rsp, 512",
+    ".irp number, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+    "vmovdqu [rsp + 32 * \\number], ymm\\number",
+    ".endr",
     "mov rdi, rsp",
     "mov rbx, rsp",
     "and rsp, -16",
     "cld",
     "call {handle}",
-    "mov rsp, rbx",
+    ".irp number, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+    "vmovdqu ymm\\number, [rbx + 32 * \\number]",
+    ".endr",
+    "lea rsp, [rbx + 512]",
     ".irp register, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx",
     "pop \\register",
     ".endr",
@@ -87,19 +71,13 @@ global_asm!(
     handle = sym handle,
 );
 
-/// The address of a global label in the runtime's assembly.
-macro_rules! label {
-    ($name:ident) => {{
-        unsafe extern "C" {
-            static $name: u8;
-        }
-        &raw const $name as u64
-    }};
+unsafe extern "C" {
+    safe fn direct_call();
+    safe fn direct_call_on_stack();
 }
-pub(crate) use label;
 
-pub fn direct_call() -> u64 {
-    label!(direct_call)
+fn address(label: extern "C" fn()) -> u64 {
+    label as usize as u64
 }
 
 extern "C" fn handle(frame: &mut Frame) {
@@ -113,8 +91,8 @@ extern "C" fn handle(frame: &mut Frame) {
     let mut interrupted_call = None;
     match vector {
         VECTOR_DIRECT => interrupted_call = dispatch::system_call(frame, DIRECT_CALL_SIZE),
-        VECTOR_START if !program::has_started() => program::start(frame),
-        VECTOR_START => thread::begin(frame),
+        VECTOR_START if !start::has_started() => first::start(frame, address(direct_call)),
+        VECTOR_START => clone::begin(frame),
         VECTOR_COMMUNICATION if error_code == ERROR_CPUID => {
             cpu::answer_cpuid(&mut frame.registers);
             frame.upcall.rip += CPUID_SIZE;
@@ -124,7 +102,7 @@ extern "C" fn handle(frame: &mut Frame) {
         }
         VECTOR_SIGNAL => {
             // A handler must see the call as not yet made: musl cancels threads by that.
-            if (direct_call()..label!(direct_call_on_stack)).contains(&rip)
+            if (address(direct_call)..address(direct_call_on_stack)).contains(&rip)
                 && let Ok(after) = user::get::<u64>(rsp)
             {
                 frame.upcall.rip = after.wrapping_sub(DIRECT_CALL_SIZE);
@@ -136,11 +114,11 @@ extern "C" fn handle(frame: &mut Frame) {
             frame.upcall.rip += SYSCALL.len() as u64;
             interrupted_call = dispatch::system_call(frame, SYSCALL.len() as u64);
         }
-        _ if crate::watch::catch(frame) => {}
-        _ => signal::fault(frame),
+        _ if mend(frame) || watch::catch(frame) => {}
+        _ => faults::fault(frame),
     }
-    thread::current().end_if_asked();
-    signal::deliver_pending(frame, interrupted_call);
+    outside::end_if_asked(slot::current());
+    delivery::deliver_pending(frame, interrupted_call);
 }
 
 fn is_syscall(rip: u64) -> bool {
@@ -149,22 +127,33 @@ fn is_syscall(rip: u64) -> bool {
     read().or_else(|_| cpu::with_all_keys(read)) == Ok(SYSCALL)
 }
 
-fn recover(frame: &mut Frame) {
-    match user::recovery(frame.upcall.rip) {
-        Some(next) => frame.upcall.rip = next,
-        None if frame.upcall.vector == VECTOR_NO_LOAN => end::fail(Failure::NoWindow),
-        None => {
-            debug::print(format_args!("the runtime faulted: {:x?}\n", frame.upcall));
-            end::fail(Failure::RuntimeFault)
-        }
+/// Returns whether the fault was at a page of a file that has now come in.
+fn mend(frame: &mut Frame) -> bool {
+    let Upcall {
+        vector,
+        address,
+        error_code,
+        ..
+    } = frame.upcall;
+    if vector != PAGE_FAULT || address >= PROGRAM.end || slot::current().is_in_family.load(Relaxed)
+    {
+        return false;
     }
+    paging::mend(address, error_code).unwrap_or_else(|_| {
+        // It is a bus error, as for a page that Linux does not have.
+        frame.upcall.vector = VECTOR_NO_LOAN;
+        false
+    })
 }
 
-/// Drops all that is on the stack that ends at `top`, and goes on as a new thread would.
-pub fn restart(top: u64) -> ! {
-    // SAFETY: the caller holds no lock, and nothing refers to its stack.
-    unsafe {
-        asm!("lea rsp, [{top} - 64]", "mov qword ptr [rsp], {start}", "jmp upcall",
-            top = in(reg) top, start = const VECTOR_START, options(noreturn));
+fn recover(frame: &mut Frame) {
+    match machine::recovery(frame.upcall.rip) {
+        Some(_) if mend(frame) => {}
+        Some(next) => frame.upcall.rip = next,
+        None if frame.upcall.vector == VECTOR_NO_LOAN => end::fail(Failure::NoWindow),
+        None => debug::broke(
+            Failure::RuntimeFault,
+            format_args!("faulted: {:x?}", frame.upcall),
+        ),
     }
 }

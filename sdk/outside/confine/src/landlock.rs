@@ -74,13 +74,14 @@ impl Places {
         let present = |path: &str| fs::canonicalize(path).ok();
         let system = policy.system.unwrap_or(!manifest.pins()).then_some(SYSTEM);
         let pinned = manifest.pinned.iter().map(|(path, _)| *path);
-        let others = system
-            .into_iter()
-            .flatten()
-            .chain(pinned)
-            .chain(manifest.readable.iter().copied());
+        let others = system.into_iter().flatten().chain(pinned);
         readable.extend(others.filter_map(present).chain(fs::canonicalize(program)));
-        writable.extend(manifest.writable.iter().copied().filter_map(present));
+        for (path, is_writable) in manifest.linux_paths() {
+            match is_writable {
+                true => writable.extend(present(path)),
+                false => readable.extend(present(path)),
+            }
+        }
         for directory in &manifest.protected {
             // Once confined, the runtime could no longer make it.
             let _ = fs::create_dir(directory.path);

@@ -9,7 +9,9 @@ use core::sync::atomic::{AtomicU8, AtomicU64};
 use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::general::*;
 use spin::Once;
-use veil_window::{ARENA_SIZE, COMMON, Common, Control, DATA_SIZE, FAMILY, FILES, MAX_THREADS};
+use veil_window::{
+    ARENA_SIZE, COMMON, Common, Control, DATA_SIZE, FAMILY, FILES, MAX_THREADS, SPARE_SIZE,
+};
 
 use crate::sys::{self, PAGE, failure};
 
@@ -18,7 +20,7 @@ static BASE: AtomicU64 = AtomicU64::new(0);
 static FILLER: Once<u32> = Once::new();
 
 const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
-const UNCOMMITTED: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+pub const UNCOMMITTED: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 const STACK_SIZE: u64 = 256 << 10;
 /// The process's stacks are reserved with the arena and lie past its end. Linux would put them in any
@@ -76,7 +78,10 @@ pub fn control(slot: usize) -> &'static Control {
 pub fn open_data(slot: usize) -> i64 {
     let offset = veil_window::data(slot);
     let result = fill(offset, DATA_SIZE, READ_WRITE, UNCOMMITTED);
-    populate(offset, if slot == 0 { 16 } else { 2 });
+    if slot == 0 {
+        populate(offset, 16);
+    }
+    populate(offset + SPARE_SIZE, if slot == 0 { 8 } else { 2 });
     result
 }
 
@@ -96,7 +101,7 @@ fn populate(offset: u64, pages: u64) {
     unsafe { sys::call(__NR_madvise, &arguments) };
 }
 
-fn fill(offset: u64, size: u64, protection: u32, flags: u32) -> i64 {
+pub fn fill(offset: u64, size: u64, protection: u32, flags: u32) -> i64 {
     let flags = flags | MAP_FIXED;
     let arguments = [at(offset), size, protection.into(), flags.into(), u64::MAX];
     // SAFETY: callers name a part of the arena to which there is no reference.

@@ -15,8 +15,7 @@ pub trait Filter: Sync {
     /// Judges any other request. A refusal is an `errno`.
     fn permits(&self, request: &Request) -> Result<(), u32>;
 
-    /// Returns the result of `map`, which maps `descriptor` as shared memory, or an error in its
-    /// place.
+    /// Returns the result of `map`, which maps `descriptor`, or an error in its place.
     fn map(&self, descriptor: u64, map: &dyn Fn() -> i64) -> i64;
 
     /// The enclave says that it has itself denied the call `number` on `path`.

@@ -12,13 +12,13 @@ use veil_abi::enc::driver::{EncAdd, IOCTL_ENC_ADD, IOCTL_ENC_CREATE, IOCTL_ENC_S
 use veil_abi::enc::identity::Signature;
 use veil_image::Image;
 use veil_image::layout::Settings;
-use veil_window::{DATA_SIZE, Greeting};
+use veil_window::{DATA_SIZE, Greeting, VIEWS};
 
 use crate::filter::{FILTER, Filter};
 use crate::first_stack::FirstStack;
 use crate::hidden::DEVICE;
 use crate::sys::{self, address, failure};
-use crate::{arena, ending, signals, symbols, threads, worker};
+use crate::{arena, ending, signals, symbols, threads, views, worker};
 
 const DEVICE_PATH: &CStr = c"/dev/veil";
 
@@ -123,6 +123,15 @@ impl Launch {
         Ok(())
     }
 
+    /// Gives the runtime the manifest's hash trees, a file of `size` bytes that it does not trust. The
+    /// descriptor can be closed afterwards. Without them, each pinned file is hashed whole.
+    pub fn offer_trees(&mut self, descriptor: u32, size: u64) {
+        let pages = size.min(VIEWS.end).next_multiple_of(sys::PAGE);
+        if views::open(VIEWS.start, pages, descriptor.into(), 0) == 0 {
+            self.greeting.trees_size = size;
+        }
+    }
+
     /// The enclave's descriptor. It can move once the enclave runs.
     pub fn device(&self) -> u32 {
         DEVICE.get() as u32
@@ -149,6 +158,10 @@ impl Launch {
         let greeting = &mut self.greeting;
         (greeting.blocked_signals, greeting.ignored_signals) = signals::take_over();
         greeting.process = sys::process_id();
+        // SAFETY: it takes no pointer.
+        let set_umask = |mask| unsafe { sys::call(__NR_umask, &[mask]) } as u64;
+        greeting.umask = set_umask(0);
+        set_umask(greeting.umask);
         greeting.stack_limit = sys::limit(RLIMIT_STACK);
         // SAFETY: the slot's data is aligned, and nothing else uses it yet.
         unsafe { (arena::data(0).start as *mut Greeting).write(*greeting) };

@@ -22,6 +22,7 @@ mod signals;
 mod symbols;
 pub mod sys;
 mod threads;
+mod views;
 mod worker;
 
 pub use filter::Filter;

@@ -18,7 +18,7 @@ use crate::arena::{self, FileRange};
 use crate::filter::FILTER;
 use crate::sys::{self, failure};
 use crate::threads::{self, Own};
-use crate::{calls, client, credentials, hidden, signals, symbols, worker};
+use crate::{calls, client, credentials, hidden, signals, symbols, views, worker};
 
 pub fn serve(own: &mut Own) -> i64 {
     let slot = own.slot;
@@ -127,6 +127,17 @@ pub fn serve(own: &mut Own) -> i64 {
             segment,
             read_only,
         } => FileRange::with(offset, size, |it| it.attach(segment, read_only != 0)),
+        Request::View {
+            offset,
+            size,
+            descriptor,
+            position,
+        } => {
+            let open = || views::open(offset, size, descriptor, position);
+            (FILTER.get()).map_or_else(open, |filter| filter.map(descriptor, &open))
+        }
+        Request::DropView { offset, size } => views::close(offset, size),
+        Request::Fetch { offset, size } => views::fetch(slot, offset, size),
 
         Request::Print { size } => {
             sys::print_at(arena::data(slot).start, size.min(DATA_SIZE));

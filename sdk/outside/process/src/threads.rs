@@ -143,6 +143,7 @@ extern "C" fn main(slot: usize) -> ! {
 
 fn run(slot: usize) -> ! {
     let run = &SLOTS[slot].run;
+    run.busy.store(address(&arena::control(slot).busy), Relaxed);
     let mut own = Own {
         slot,
         fork: Fork::default(),

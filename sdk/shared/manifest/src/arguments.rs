@@ -6,8 +6,9 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use crate::Manifest;
 use crate::path::{beneath, names, normalize};
+use crate::rules::is_served;
+use crate::{Access, Manifest, MountSource, Place};
 
 /// The pattern that, in the last place, allows any further arguments.
 pub const MORE_ARGUMENTS: &str = "...";
@@ -60,7 +61,7 @@ impl<'a> Manifest<'a> {
     }
 
     /// Whether `start` begins a path, perhaps after `--option=`, in a directory that is wholly
-    /// protected or wholly Linux's. In any other, Linux would choose whether data is encrypted.
+    /// protected, in memory or Linux's. In any other, Linux would choose whether it sees the data.
     fn confines(&self, start: &str) -> bool {
         let path = match start.split_once('=') {
             Some((option, value)) if is_plain(option.as_bytes()) && !option.contains('/') => value,
@@ -76,11 +77,24 @@ impl<'a> Manifest<'a> {
         }
         let base = self.directory.unwrap_or("/");
         let directory = normalize(base.as_bytes(), directory.as_bytes());
-        let holds = |tree: &&str| beneath(&directory, tree.as_bytes()).is_some();
         let is_held = |tree: &str| beneath(tree.as_bytes(), &directory).is_some();
-        self.protected.iter().any(|it| holds(&it.path))
-            || self.readable.iter().chain(&self.writable).any(holds)
-                && !self.protected.iter().any(|it| is_held(it.path))
+        let holds_mount = |in_memory: bool| {
+            let mut held = self.mounts.iter().filter(|it| is_held(it.path));
+            held.any(|it| matches!(it.source, MountSource::Memory { .. }) == in_memory)
+        };
+        let holds_protected = self.protected.iter().any(|it| is_held(it.path));
+        let mut granted = self.readable.iter().chain(&self.writable);
+        match self.place(&directory) {
+            Place::Protected(..) => true,
+            Place::Memory(..) => {
+                !(holds_protected || holds_mount(false) || granted.any(|it| is_held(it)))
+            }
+            Place::Renamed(..) | Place::Plain(Access::Read | Access::Write) => {
+                // The runtime's devices are writable too, but are no directories of Linux's.
+                !(holds_protected || holds_mount(true) || is_served(&directory))
+            }
+            _ => false,
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use alloc::vec::Vec;
 
 use veil_abi::enc::inside::Name;
 
-use crate::{KeySource, Manifest, Profile, Protected};
+use crate::tree::{MAX_SIZE, Tree};
+use crate::{Hash, KeySource, Manifest, Mount, MountSource, Profile, Protected};
 
 const MAGIC: &[u8] = b"VEILMAN1";
 
@@ -28,6 +29,12 @@ const VAULT: u8 = 15;
 const STDIN: u8 = 16;
 const DESCRIPTOR: u8 = 17;
 const SHARED_MEMORY: u8 = 18;
+const HAND_OUT: u8 = 19;
+const MEMORY_MOUNT: u8 = 20;
+const READABLE_MOUNT: u8 = 21;
+const WRITABLE_MOUNT: u8 = 22;
+const LINK: u8 = 23;
+const TREE: u8 = 24;
 
 impl<'a> Manifest<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -44,6 +51,7 @@ impl<'a> Manifest<'a> {
             (DEBUG, self.debug),
             (STDIN, self.stdin),
             (SHARED_MEMORY, self.shared_memory),
+            (HAND_OUT, self.hands_out),
         ] {
             if is_set {
                 record(tag, "", &[]);
@@ -67,6 +75,30 @@ impl<'a> Manifest<'a> {
         }
         for (path, hash) in &self.pinned {
             record(PINNED, path, *hash);
+        }
+        for (path, real) in &self.links {
+            record(LINK, path, real.as_bytes());
+        }
+        for (hash, tree) in &self.trees {
+            let numbers = [tree.size, tree.position].map(u64::to_le_bytes);
+            record(
+                TREE,
+                "",
+                &[hash, &tree.root, numbers.as_flattened()].concat(),
+            );
+        }
+        for it in &self.mounts {
+            match it.source {
+                MountSource::Memory { size } => record(MEMORY_MOUNT, it.path, &size.to_le_bytes()),
+                MountSource::Linux { path, writable } => {
+                    let tag = if writable {
+                        WRITABLE_MOUNT
+                    } else {
+                        READABLE_MOUNT
+                    };
+                    record(tag, it.path, path.as_bytes());
+                }
+            }
         }
         for it in &self.protected {
             let value = [&[it.key as u8, it.needs_state.into()], it.name.as_bytes()];
@@ -95,7 +127,11 @@ impl<'a> Manifest<'a> {
             let key = str::from_utf8(take_field(&mut rest)?).ok()?;
             manifest.add(tag, key, take_field(&mut rest)?)?;
         }
-        manifest.pinned.is_sorted().then_some(manifest)
+        let is_sorted = manifest.pinned.is_sorted()
+            && manifest.links.is_sorted()
+            && manifest.trees.is_sorted_by_key(|it| &it.0)
+            && manifest.mounts.is_sorted_by_key(|it| it.path);
+        is_sorted.then_some(manifest)
     }
 
     fn add(&mut self, tag: u8, key: &'a str, value: &'a [u8]) -> Option<()> {
@@ -105,6 +141,7 @@ impl<'a> Manifest<'a> {
             DEBUG => self.debug = true,
             STDIN => self.stdin = true,
             SHARED_MEMORY => self.shared_memory = true,
+            HAND_OUT => self.hands_out = true,
             DESCRIPTOR => (self.descriptors).push(u32::from_le_bytes(value.try_into().ok()?)),
             PROGRAM => self.program = Some(key),
             DIRECTORY => self.directory = Some(key),
@@ -114,6 +151,19 @@ impl<'a> Manifest<'a> {
             READABLE => self.readable.push(key),
             WRITABLE => self.writable.push(key),
             PINNED => self.pinned.push((key, value.try_into().ok()?)),
+            LINK => self.links.push((key, str::from_utf8(value).ok()?)),
+            TREE => self.trees.push(parse_tree(value)?),
+            MEMORY_MOUNT => self.mounts.push(Mount {
+                path: key,
+                source: MountSource::Memory { size: number()? },
+            }),
+            READABLE_MOUNT | WRITABLE_MOUNT => self.mounts.push(Mount {
+                path: key,
+                source: MountSource::Linux {
+                    path: str::from_utf8(value).ok()?,
+                    writable: tag == WRITABLE_MOUNT,
+                },
+            }),
             PROTECTED => {
                 let (&[source, needs_state], name) = value.split_first_chunk()?;
                 (name.len() <= size_of::<Name>()).then_some(())?;
@@ -132,6 +182,22 @@ impl<'a> Manifest<'a> {
         }
         Some(())
     }
+}
+
+fn parse_tree(value: &[u8]) -> Option<(Hash, Tree)> {
+    let (&[hash, root], numbers) = value.as_chunks() else {
+        return None;
+    };
+    let (&[size, position], []) = numbers.as_chunks() else {
+        return None;
+    };
+    let [size, position] = [size, position].map(u64::from_le_bytes);
+    let tree = Tree {
+        size,
+        root,
+        position,
+    };
+    (size.max(position) <= MAX_SIZE).then_some((hash, tree))
 }
 
 fn take_field<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {

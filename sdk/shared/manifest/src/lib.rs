@@ -14,6 +14,7 @@ pub mod path;
 mod rules;
 #[cfg(feature = "source")]
 pub mod source;
+pub mod tree;
 
 use alloc::vec::Vec;
 use core::fmt;
@@ -21,6 +22,7 @@ use core::str::FromStr;
 
 pub use arguments::{MORE_ARGUMENTS, is_path_pattern};
 pub use rules::{Access, Place};
+use tree::Tree;
 use veil_abi::enc::identity::{BIND_MEASUREMENT, BIND_SIGNER};
 use veil_abi::enc::inside::Name;
 use veil_abi::enc::{FLAG_CONFINED, FLAG_DEBUG, FLAG_UNPINNED, FLAG_VAULT};
@@ -43,8 +45,11 @@ pub struct Manifest<'a> {
     pub stdin: bool,
     /// The other inherited file descriptors that the program may read, in rising order.
     pub descriptors: Vec<u32>,
-    /// Whether the program may use memory that Linux can read and change.
+    /// Whether /dev/shm and System V IPC are Linux's, which processes outside share, in place of the
+    /// family's own. It holds whether or not the manifest pins.
     pub shared_memory: bool,
+    /// Whether the program may hand its own pipes, socket pairs and memfds to a program outside.
+    pub hands_out: bool,
     /// Patterns for the names of the variables that Linux may supply.
     pub passed_variables: Vec<&'a str>,
     pub set_variables: Vec<(&'a str, &'a str)>,
@@ -53,7 +58,14 @@ pub struct Manifest<'a> {
     pub writable: Vec<&'a str>,
     /// The pinned files, in the order of their paths.
     pub pinned: Vec<(&'a str, &'a Hash)>,
+    /// Pinned paths that lead through symbolic links, in order, each with its real path. That is
+    /// pinned too, with the same hash, and is no link.
+    pub links: Vec<(&'a str, &'a str)>,
+    /// The hash trees of the larger pinned files, in the order of those files' hashes.
+    pub trees: Vec<(Hash, Tree)>,
     pub protected: Vec<Protected<'a>>,
+    /// In the order of their paths. They hold whether or not the manifest pins.
+    pub mounts: Vec<Mount<'a>>,
     pub max_threads: Option<u64>,
     /// The most bytes that one process may have in its enclave. Linux enforces it.
     pub max_memory: Option<u64>,
@@ -63,7 +75,7 @@ pub struct Manifest<'a> {
     pub vault: &'a [u8],
 }
 
-impl Manifest<'_> {
+impl<'a> Manifest<'a> {
     /// The enclave's `FLAG_` bits.
     pub fn flags(&self) -> u64 {
         let of_profile = match self.profile {
@@ -80,6 +92,33 @@ impl Manifest<'_> {
     pub fn pins(&self) -> bool {
         self.program.is_some() && self.profile != Profile::Confined
     }
+
+    /// Where the pinned file at `path` really is, if that normal path leads through a symbolic link.
+    pub fn real_path(&self, path: &[u8]) -> Option<&'a str> {
+        let found = self.links.binary_search_by_key(&path, |it| it.0.as_bytes());
+        found.ok().map(|index| self.links[index].1)
+    }
+
+    /// The tree of the pinned file with this hash. A small file has none.
+    pub fn tree(&self, hash: &Hash) -> Option<Tree> {
+        let found = self.trees.binary_search_by_key(&hash, |it| &it.0);
+        found.ok().map(|index| self.trees[index].1)
+    }
+}
+
+/// What the program finds at a path, in place of what Linux has there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mount<'a> {
+    pub path: &'a str,
+    pub source: MountSource<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MountSource<'a> {
+    /// A file system of at most `size` bytes that starts empty, and that the family shares.
+    Memory { size: u64 },
+    /// A file or directory of Linux's.
+    Linux { path: &'a str, writable: bool },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

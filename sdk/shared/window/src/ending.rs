@@ -24,10 +24,11 @@ pub enum Failure {
     NoWindow,
     RuntimeFault,
     RuntimePanic,
+    BrokenFamily,
 }
 
 impl Failure {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::ForgedFault,
         Self::ImpossibleSignal,
         Self::ImpossibleId,
@@ -35,6 +36,7 @@ impl Failure {
         Self::NoWindow,
         Self::RuntimeFault,
         Self::RuntimePanic,
+        Self::BrokenFamily,
     ];
 }
 
@@ -83,6 +85,9 @@ impl fmt::Display for Ending {
             Self::Failed(Failure::NoWindow) => "Linux withheld the window",
             Self::Failed(Failure::RuntimeFault) => "its runtime faulted",
             Self::Failed(Failure::RuntimePanic) => "its runtime panicked",
+            Self::Failed(Failure::BrokenFamily) => {
+                "a process of its family was destroyed while it changed what they share"
+            }
             Self::Other(enc::END_UNSPECIFIED) => "Linux destroyed it",
             Self::Other(enc::END_MEMORY_TAMPERED) => "the host replaced one of its pages",
             Self::Other(enc::END_BAD_EVICTED_PAGE) => {

@@ -2,7 +2,7 @@
 //! other.
 //!
 //! The process reserves one *arena* of its address space, and the two name places by their offsets
-//! in it. The *window* is its lower part; shared file mappings lie above.
+//! in it. The *window* is its lower part; mappings of files lie above.
 //!
 //! Each thread has a numbered *slot*: a [`Control`] and a range for data. To have something done, it
 //! leaves a [`Request`] in its `Control` and yields, or posts it to the polling worker.
@@ -34,10 +34,15 @@ pub const FAMILY: u64 = 0;
 /// A [`Common`].
 pub const COMMON: u64 = 0x1000;
 const CONTROLS: u64 = 0x2000;
-pub const DATA_SIZE: u64 = veil_calls::WINDOW_SIZE as u64;
+/// The start of a slot's data is for the runtime's own requests, and the rest for the program's calls.
+pub const SPARE_SIZE: u64 = 2 << 20;
+pub const DATA_SIZE: u64 = SPARE_SIZE + veil_calls::WINDOW_SIZE as u64;
 /// What lies between two slots' data is never accessible.
-const DATA_STRIDE: u64 = 2 * DATA_SIZE;
-pub const FILES: Range<u64> = data(MAX_THREADS)..ARENA_SIZE;
+const DATA_STRIDE: u64 = DATA_SIZE.next_power_of_two();
+/// For shared mappings.
+pub const FILES: Range<u64> = data(MAX_THREADS)..3 << 40;
+/// For [`Request::View`]. The manifest's hash trees lie at its start.
+pub const VIEWS: Range<u64> = FILES.end..ARENA_SIZE;
 pub const ARENA_SIZE: u64 = 4 << 40;
 
 pub const fn control(slot: usize) -> u64 {
@@ -48,7 +53,7 @@ pub const fn data(slot: usize) -> u64 {
     (slot as u64 + 1) * DATA_STRIDE
 }
 
-const _: () = assert!(control(MAX_THREADS) < data(0));
+const _: () = assert!(control(MAX_THREADS) < data(0) && DATA_SIZE < DATA_STRIDE);
 
 /// Interrupts a thread of the process whatever the program has blocked. Programs never get it.
 pub const KICK_SIGNAL: u32 = 16;
@@ -103,6 +108,8 @@ pub struct Control {
     pub parked: AtomicU32,
     /// `ATTENTION_` bits. While any is set, the process starts nothing that can be interrupted.
     pub attention: AtomicU32,
+    /// Not zero while the thread holds its family's lock. See `EncRun::busy`.
+    pub busy: AtomicU32,
     /// A `siginfo_t`.
     pub signal: [AtomicU64; 16],
 }
@@ -130,6 +137,9 @@ pub struct Greeting {
     /// Not zero if the process has privileges that its caller lacks.
     pub secure: u64,
     pub stack_limit: u64,
+    pub umask: u64,
+    /// How many bytes of hash trees there are in [`VIEWS`].
+    pub trees_size: u64,
     pub blocked_signals: u64,
     pub ignored_signals: u64,
     /// A bit for each of the first 64 file descriptors that is open.

@@ -104,6 +104,11 @@ requests! {
     34 MapAgain { offset, size, from }
     /// A System V segment, which must be of this size.
     35 Attach { offset, size, segment, read_only }
+    /// Keeps a part of a file at hand, within [`VIEWS`](crate::VIEWS), after its descriptor is closed.
+    36 View { offset, size, descriptor, position }
+    37 DropView { offset, size }
+    /// Copies pages of a view to the slot's data, and returns how many bytes of them the file has.
+    38 Fetch { offset, size }
 
     /// Writes the start of the slot's data to standard error.
     40 Print { size }

@@ -1,20 +1,21 @@
 //! Gathers the files that a manifest must pin, as Linux and glibc's loader would find them, without
 //! running anything.
 
+mod digest;
 mod needs;
 mod root;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use sha2::{Digest, Sha256};
+use anyhow::{Context, Result, bail, ensure};
 use veil_manifest::Hash;
 
 use crate::commands::say;
 use crate::files::Limit;
+use digest::Digest;
 use needs::{Needs, script_line};
 pub use root::Root;
 use root::normal;
@@ -31,6 +32,7 @@ const DEFAULT_FOLDERS: [&str; 6] = [
 /// A library in a folder that is listed there is found only through the loader's cache.
 const LOADER_CONFIGURATION: &str = "/etc/ld.so.conf.d";
 const LOADER_CACHE: &str = "/etc/ld.so.cache";
+const CURE: &str = "name its folder with --env LD_LIBRARY_PATH=DIR";
 
 pub struct Pins<'a> {
     root: &'a Root,
@@ -38,6 +40,14 @@ pub struct Pins<'a> {
     program_path: &'a str,
     library_path: &'a str,
     pub hashes: BTreeMap<String, Hash>,
+    /// The real path of each pinned one that leads through a link. Both are pinned.
+    pub links: BTreeMap<String, String>,
+    /// The files that get a hash tree.
+    pub large: BTreeMap<Hash, Digest>,
+    /// The names of the libraries in pinned trees.
+    offered: BTreeSet<String>,
+    /// Each library that a file in a tree needs and the loader would not find, with one such file.
+    missing: BTreeMap<String, String>,
 }
 
 impl<'a> Pins<'a> {
@@ -47,6 +57,10 @@ impl<'a> Pins<'a> {
             program_path,
             library_path,
             hashes: BTreeMap::new(),
+            links: BTreeMap::new(),
+            large: BTreeMap::new(),
+            offered: BTreeSet::new(),
+            missing: BTreeMap::new(),
         }
     }
 
@@ -67,8 +81,7 @@ impl<'a> Pins<'a> {
         let cause = || format!("{path} is neither an x86-64 ELF file nor a script");
         let bytes = read_code(&self.root.locate(path))?;
         ensure!(!bytes.is_empty(), cause());
-        self.hashes
-            .insert(path.into(), Sha256::digest(&bytes).into());
+        self.pin(path, &bytes)?;
         match script_line(&bytes).as_deref() {
             Some([interpreter, arguments @ ..]) => {
                 if let (true, [command]) = (interpreter.ends_with("/env"), arguments) {
@@ -78,7 +91,13 @@ impl<'a> Pins<'a> {
             }
             _ => {
                 let needs = Needs::of_elf(&bytes);
-                self.add_libraries(path, needs.with_context(cause)?)
+                match self
+                    .add_libraries(path, needs.with_context(cause)?)?
+                    .first()
+                {
+                    Some((name, user)) => bail!("cannot pin {name}, which {user} needs: {CURE}"),
+                    None => Ok(()),
+                }
             }
         }
     }
@@ -88,11 +107,27 @@ impl<'a> Pins<'a> {
         self.add_beneath(path, &mut Vec::new())
     }
 
+    /// Names the libraries that files in trees lack. A program may never load those files. It may also
+    /// load a pinned library by its path first, as Java does, and that then serves.
+    pub fn report_missing(&self) {
+        for (name, user) in &self.missing {
+            if !self.offered.contains(name) {
+                say(format_args!(
+                    "left out {name}, which {user} needs: if that is used, {CURE}"
+                ));
+            }
+        }
+    }
+
     fn add_beneath(&mut self, path: &str, parents: &mut Vec<PathBuf>) -> Result<()> {
         let place = self.root.locate(path);
         if !place.is_dir() {
-            let needs = Needs::of_elf(&self.add_file(path)?);
-            return needs.map_or(Ok(()), |needs| self.add_libraries(path, needs));
+            if let Some(needs) = Needs::of_elf(&self.add_file(path)?) {
+                self.offered.extend(needs.name.clone());
+                let missing = self.add_libraries(path, needs)?;
+                self.missing.extend(missing);
+            }
+            return Ok(());
         }
         if parents.contains(&place) {
             return Ok(());
@@ -118,27 +153,47 @@ impl<'a> Pins<'a> {
 
     /// Returns the contents of a program or library. Data is only hashed, and may have any size.
     fn add_file(&mut self, path: &str) -> Result<Vec<u8>> {
-        let place = self.root.locate(path);
-        let code = read_code(&place)?;
-        if !self.hashes.contains_key(path) {
-            let hash = match code.is_empty() {
-                true => hash_file(&place).with_context(|| cannot_read(&place))?,
-                false => Sha256::digest(&code).into(),
-            };
-            self.hashes.insert(path.into(), hash);
-        }
+        let code = read_code(&self.root.locate(path))?;
+        self.pin(path, &code)?;
         Ok(code)
     }
 
-    /// Breadth first, and each name once, as the loader does.
-    fn add_libraries(&mut self, path: &str, needs: Needs) -> Result<()> {
-        let mut loaded = BTreeSet::new();
+    /// `code` is the file's contents, or empty if it has yet to be read.
+    fn pin(&mut self, path: &str, code: &[u8]) -> Result<()> {
+        let real = self.root.resolve(path).into_os_string().into_string().ok();
+        let real = real.with_context(|| format!("{path} leads to a path that is not UTF-8"))?;
+        if !self.hashes.contains_key(&real) {
+            let place = self.root.locate(path);
+            let digest = match code.is_empty() {
+                true => File::open(&place).and_then(Digest::of),
+                false => Digest::of(code),
+            };
+            let digest = digest.with_context(|| cannot_read(&place))?;
+            self.hashes.insert(real.clone(), digest.hash);
+            if digest.needs_tree() {
+                self.large.insert(digest.hash, digest);
+            }
+        }
+        if real != path {
+            self.hashes.insert(path.into(), self.hashes[&real]);
+            self.links.insert(path.into(), real);
+        }
+        Ok(())
+    }
+
+    /// Breadth first, and each name once, as the loader does. Returns the names that it did not find,
+    /// each with the file that needs it.
+    fn add_libraries(&mut self, path: &str, needs: Needs) -> Result<Vec<(String, String)>> {
+        let (mut loaded, mut missing) = (BTreeSet::new(), Vec::new());
         if let Some(interpreter) = &needs.interpreter {
             let own = Needs::of_elf(&self.add_file(&normal(interpreter))?);
             loaded.extend(own.and_then(|it| it.name));
             // musl's loader is its C library.
             loaded.extend(interpreter.contains("ld-musl").then(|| "libc.so".into()));
         }
+        // A program's $ORIGIN is where it really is. A library's is where the loader found it.
+        let real = self.links.get(path).filter(|_| needs.interpreter.is_some());
+        let path = &real.map_or(path, |it| it).to_owned();
         let mut pending = VecDeque::from([(path.to_owned(), needs, Vec::new())]);
         while let Some((user, needs, inherited)) = pending.pop_front() {
             let rpath = [folders(needs.rpath.as_deref(), &user), inherited].concat();
@@ -151,17 +206,20 @@ impl<'a> Pins<'a> {
             search.extend(DEFAULT_FOLDERS.map(String::from));
             for name in needs.libraries {
                 if loaded.insert(name.clone()) {
-                    let (library, needs) = self
-                        .add_library(&name, &search)
-                        .with_context(|| format!("cannot pin {name}, which {user} needs"))?;
-                    pending.push_back((library, needs, rpath.clone()));
+                    let found = self.add_library(&name, &search);
+                    match found.with_context(|| format!("cannot pin {name}, which {user} needs"))? {
+                        Some((library, needs)) => {
+                            pending.push_back((library, needs, rpath.clone()))
+                        }
+                        None => missing.push((name, user.clone())),
+                    }
                 }
             }
         }
-        Ok(())
+        Ok(missing)
     }
 
-    fn add_library(&mut self, name: &str, search: &[String]) -> Result<(String, Needs)> {
+    fn add_library(&mut self, name: &str, search: &[String]) -> Result<Option<(String, Needs)>> {
         let find_in = |folders: &[String]| {
             folders.iter().find_map(|folder| {
                 let path = normal(Path::new(folder).join(name).to_str()?);
@@ -172,14 +230,15 @@ impl<'a> Pins<'a> {
         let found = match find_in(search) {
             Some(found) => found,
             None => {
-                let found = find_in(&self.configured_folders());
-                let found = found.context("name its folder with --env LD_LIBRARY_PATH=DIR")?;
+                let Some(found) = find_in(&self.configured_folders()) else {
+                    return Ok(None);
+                };
                 self.add_file(LOADER_CACHE)?;
                 found
             }
         };
         self.add_file(&found.0)?;
-        Ok(found)
+        Ok(Some(found))
     }
 
     fn configured_folders(&self) -> Vec<String> {
@@ -204,17 +263,6 @@ fn read_code(place: &Path) -> Result<Vec<u8>> {
         true => Limit::LARGE.read(place),
         false => Ok(Vec::new()),
     }
-}
-
-fn hash_file(place: &Path) -> io::Result<Hash> {
-    let mut file = BufReader::with_capacity(1 << 16, File::open(place)?);
-    let mut hash = Sha256::new();
-    while let piece @ [_, ..] = file.fill_buf()? {
-        hash.update(piece);
-        let size = piece.len();
-        file.consume(size);
-    }
-    Ok(hash.finalize().into())
 }
 
 fn cannot_read(place: &Path) -> String {

@@ -33,12 +33,17 @@ impl Root {
 
     /// Where this machine has it, with links followed as in the guest.
     pub fn locate(&self, path: &str) -> PathBuf {
+        self.unresolved(&self.resolve(path))
+    }
+
+    /// The guest's path for it that leads through no link.
+    pub fn resolve(&self, path: &str) -> PathBuf {
         let (mut done, mut rest) = (PathBuf::from("/"), PathBuf::from(path));
         let mut links = 0;
         loop {
             let mut components = rest.components();
             let Some(next) = components.next() else {
-                return self.unresolved(&done);
+                return done;
             };
             let mut after = components.as_path().to_owned();
             match next {

@@ -3,6 +3,7 @@
 mod images;
 mod inputs;
 mod keys_and_git;
+mod manifests;
 mod outputs;
 mod sealed_data;
 

@@ -76,7 +76,6 @@ cases! { PRCTL:
     PR_SET_THP_DISABLE(Int, Long, Reserved, Reserved, Reserved) -> Zero;
     PR_GET_IO_FLUSHER(Int, Reserved, Reserved, Reserved, Reserved) -> UpTo(1), thread();
     PR_SET_IO_FLUSHER(Int, Long, Reserved, Reserved, Reserved) -> Zero, thread();
-    PR_GET_MDWE(Int, Reserved, Reserved, Reserved, Reserved) -> UpTo(3);
     PR_SCHED_CORE(Int, Uint, Int, Uint, Out(&LONG)) -> Zero, thread(), escapes();
     PR_TASK_PERF_EVENTS_DISABLE(Int) -> Zero, thread();
     PR_TASK_PERF_EVENTS_ENABLE(Int) -> Zero, thread();

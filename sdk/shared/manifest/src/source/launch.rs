@@ -47,6 +47,11 @@ pub fn signature_path(manifest: &Path) -> PathBuf {
     manifest.with_added_extension("sig")
 }
 
+/// Where the [hash trees](crate::tree) of a manifest's files lie, if it has them.
+pub fn trees_path(manifest: &Path) -> PathBuf {
+    manifest.with_added_extension("trees")
+}
+
 fn read_text(file: &Path) -> io::Result<String> {
     let name = file.display();
     let mut bytes = Vec::new();

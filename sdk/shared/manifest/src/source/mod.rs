@@ -2,6 +2,8 @@
 
 mod confine;
 mod launch;
+mod mounts;
+mod pins;
 pub mod values;
 mod vault;
 
@@ -16,7 +18,7 @@ use toml::Spanned;
 
 use crate::path::beneath;
 use crate::{KeySource, MORE_ARGUMENTS, Manifest, Profile, Protected};
-pub use launch::{Launch, MAX_TEXT, signature_path};
+pub use launch::{Launch, MAX_TEXT, signature_path, trees_path};
 use values::{Absolute, ProfileName, Sha256, ShortName, Size, Text, Variable, Version};
 
 /// What is wrong with a manifest, or another TOML file.
@@ -115,12 +117,21 @@ struct Source {
     arguments: Option<Spanned<Vec<Text>>>,
     stdin: Option<Spanned<bool>>,
     descriptors: Option<Spanned<BTreeSet<u16>>>,
-    shared_memory: Option<Spanned<bool>>,
+    #[serde(default)]
+    shared_memory: bool,
+    #[serde(default)]
+    hand_out: bool,
     #[serde(default)]
     environment: Environment,
     paths: Option<Spanned<Paths>>,
     #[serde(default)]
-    pinned: BTreeMap<Spanned<Text>, Sha256>,
+    pinned: BTreeMap<Spanned<String>, Sha256>,
+    #[serde(default)]
+    links: pins::Links,
+    #[serde(default)]
+    trees: pins::Trees,
+    #[serde(default)]
+    mounts: mounts::Mounts,
     #[serde(default)]
     protected: Vec<Directory>,
     #[serde(default)]
@@ -170,6 +181,7 @@ impl Source {
     fn compile(&self, asked: Option<Profile>) -> Result<Vec<u8>, Error> {
         let profile = self.profile(asked)?;
         let pinned = self.pinned()?;
+        let mounts = mounts::Table::new(&self.mounts)?;
         let paths = self.paths.as_ref().map(Spanned::get_ref);
         let passed = self.environment.pass.iter().flat_map(Spanned::get_ref);
         let set = self.environment.set.iter();
@@ -185,13 +197,17 @@ impl Source {
             arguments: self.arguments()?,
             stdin: self.stdin.as_ref().is_some_and(|it| *it.get_ref()),
             descriptors: self.descriptors()?,
-            shared_memory: self.shared_memory.as_ref().is_some_and(|it| *it.get_ref()),
+            shared_memory: self.shared_memory,
+            hands_out: self.hand_out,
             passed_variables: passed.map(|it| &*it.0).collect(),
             set_variables: set.map(|(name, value)| (&*name.0, &*value.0)).collect(),
             readable: Vec::from_iter(paths.iter().flat_map(|it| &it.read).map(|it| &*it.0)),
             writable: Vec::from_iter(paths.iter().flat_map(|it| &it.write).map(|it| &*it.0)),
             pinned: pinned.iter().map(|(path, it)| (&*path.0, &it.0)).collect(),
+            links: pins::links(&self.links, &pinned)?,
+            trees: pins::trees(&self.trees, &pinned)?,
             protected: self.protected()?,
+            mounts: mounts.mounts(),
             // A vault's threads spin while they are idle, so it has only those that it asks for.
             max_threads: (self.limits.threads.map(|it| it.get().into()))
                 .or((profile == Profile::Vault).then_some(1)),
@@ -200,6 +216,7 @@ impl Source {
             vault: &vault::compile(self.vault.as_ref(), profile)?,
         };
         vault::check(&manifest)?;
+        mounts.check(&manifest)?;
         match &self.program {
             _ if !manifest.pins() => self.check_that_nothing_is_pinned(profile)?,
             Some(program) if !pinned.contains_key(program.get_ref()) => {
@@ -246,11 +263,10 @@ impl Source {
         }
     }
 
-    fn pinned(&self) -> Result<BTreeMap<Absolute, &Sha256>, Error> {
+    fn pinned(&self) -> Result<pins::Pinned<'_>, Error> {
         let mut pinned = BTreeMap::new();
         for (key, hash) in &self.pinned {
-            let path = Absolute::try_from(key.get_ref().0.clone());
-            let path = path.map_err(|cause| Error::at(key, cause))?;
+            let path = Absolute::of_key(key)?;
             let mut protected = self.protected.iter();
             if protected.any(|it| it.holds(&path)) {
                 return Err(Error::at(key, "this file is in a protected directory"));
@@ -290,10 +306,10 @@ impl Source {
             self.arguments.as_ref().map(Spanned::span),
             self.stdin.as_ref().map(Spanned::span),
             self.descriptors.as_ref().map(Spanned::span),
-            self.shared_memory.as_ref().map(Spanned::span),
             self.environment.pass.as_ref().map(Spanned::span),
             self.paths.as_ref().map(Spanned::span),
             self.pinned.keys().next().map(Spanned::span),
+            self.trees.keys().next().map(Spanned::span),
             self.protected.first().map(|it| it.path.span()),
         ];
         let Some(span) = spans.into_iter().flatten().min_by_key(|span| span.start) else {

@@ -1,8 +1,10 @@
 //! Values that are checked as they are read, so that an error has its line.
 
 use serde::Deserialize;
+use toml::Spanned;
 use veil_abi::enc::inside::Name;
 
+use super::Error;
 use crate::{Hash, Profile, path};
 
 /// The `version` of a TOML file, which must be 1.
@@ -54,6 +56,13 @@ from_text!(
         }
     }
 );
+
+impl Absolute {
+    /// Reads a table's key.
+    pub(super) fn of_key(key: &Spanned<String>) -> Result<Self, Error> {
+        Self::try_from(key.get_ref().clone()).map_err(|cause| Error::at(key, cause))
+    }
+}
 
 from_text!(
     /// What a C string can hold.

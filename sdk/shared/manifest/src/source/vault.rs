@@ -61,6 +61,9 @@ pub fn check(manifest: &Manifest) -> Result<(), Error> {
         _ if manifest.stdin || manifest.shared_memory || !manifest.descriptors.is_empty() => {
             "a vault's input is its client's alone, so it has no `stdin`, `descriptors` or `shared-memory`"
         }
+        _ if manifest.hands_out || !manifest.mounts.is_empty() => {
+            "a vault shares nothing and keeps its files in memory, so it has no `hand-out` or [mounts]"
+        }
         _ => return Ok(()),
     };
     Err(Error::new(cause))

@@ -7,6 +7,7 @@ mod forks;
 mod levels;
 mod modules;
 mod profiles;
+mod runtime;
 mod scaling;
 mod servers;
 mod unused;
@@ -36,6 +37,8 @@ pub enum Suite {
     Modules,
     /// The profiles confined, two-way and vault
     Profiles,
+    /// Forks, pinned files and protected files
+    Runtime,
     /// Hashing and encryption at VMPL1
     Crypto,
     /// Ten times the usual sizes
@@ -67,6 +70,7 @@ impl Suite {
             Self::Audit => audit::run,
             Self::Modules => modules::run,
             Self::Profiles => profiles::run,
+            Self::Runtime => runtime::run,
             Self::Crypto => crypto::run,
             Self::Scaling => scaling::run,
         };

@@ -16,6 +16,7 @@ const PACKAGES: &[&str] = &[
     "apache2-utils",
     "libmemcached-tools",
     "libssl-dev",
+    "openjdk-17-jdk-headless",
     "openssl",
     "zlib1g-dev",
 ];
@@ -46,6 +47,13 @@ pub fn build(project: &Project) -> Result<()> {
     debians_programs(project, kit)?;
     cryptography(project, kit)?;
     data(project, kit)?;
+    let mut javac = Command::new("javac");
+    javac
+        .args(["--release", "17", "-d"])
+        .arg(kit)
+        .arg(project.root.join("bench/guest/Idle.java"))
+        .read()?;
+    programs::postgres(project)?;
     let modules = fixtures::modules(project, "bench/module")?;
     for name in ["small.ko", "medium.ko", "large.ko"] {
         files::copy(&modules.join(name), &kit.join(name))?;
@@ -65,7 +73,7 @@ fn compile(mut cc: Command, inputs: &[PathBuf], program: PathBuf) -> Result<()> 
 }
 
 fn own_programs(project: &Project, bin: &Path) -> Result<()> {
-    for name in ["timed", "levels", "modules"] {
+    for name in ["timed", "levels", "modules", "runtime"] {
         compile(
             Command::new("musl-gcc"),
             &[source(project, name)],

@@ -1,0 +1,63 @@
+/*
+ * `runtime fork MIB` forks with so much memory in use. `runtime map FILE` maps a file and reads a page.
+ * `runtime write FILE MIB` and `runtime read FILE` stream a file.
+ */
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "check.h"
+#include "mark.h"
+
+#define FORKS 10
+#define PIECE (256 << 10)
+
+static char piece[PIECE];
+
+static void fork_often(size_t size)
+{
+	volatile char *memory = malloc(size);
+	int status;
+
+	CHECK(memory);
+	for (size_t at = 0; at < size; at += 4096)
+		memory[at] = 1;
+	mark(PART_WORK);
+	for (int i = 0; i < FORKS; i++) {
+		if (!fork())
+			_exit(0);
+		CHECK(wait(&status) > 0 && !status);
+	}
+}
+
+static void map(const char *path)
+{
+	int file = open(path, O_RDONLY);
+	off_t size = lseek(file, 0, SEEK_END);
+	volatile char *memory = mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0);
+
+	CHECK(memory != MAP_FAILED && !memory[size / 2]);
+}
+
+int main(int count, char **arguments)
+{
+	int file;
+
+	if (!strcmp(arguments[1], "fork")) {
+		fork_often(atol(arguments[2]) << 20);
+	} else if (!strcmp(arguments[1], "map")) {
+		mark(PART_WORK);
+		map(arguments[2]);
+	} else {
+		CHECK((file = open(arguments[2], count > 3 ? O_CREAT | O_TRUNC | O_WRONLY : O_RDONLY, 0600)) >= 0);
+		mark(PART_WORK);
+		for (long left = count > 3 ? atol(arguments[3]) << 20 : 0; left; left -= PIECE)
+			CHECK(write(file, piece, PIECE) == PIECE);
+		while (count == 3 && read(file, piece, PIECE) > 0)
+			;
+	}
+	mark(PART_END);
+	return 0;
+}

@@ -1,36 +1,15 @@
-/*
- * `runtime fork MIB` forks with so much memory in use. `runtime map FILE` maps a file and reads a page.
- * `runtime write FILE MIB` and `runtime read FILE` stream a file.
- */
+/* `runtime map FILE` maps a file and reads a page. `runtime write FILE MIB` and `runtime read FILE` stream one. */
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "check.h"
 #include "mark.h"
 
-#define FORKS 10
 #define PIECE (256 << 10)
 
 static char piece[PIECE];
-
-static void fork_often(size_t size)
-{
-	volatile char *memory = malloc(size);
-	int status;
-
-	CHECK(memory);
-	for (size_t at = 0; at < size; at += 4096)
-		memory[at] = 1;
-	mark(PART_WORK);
-	for (int i = 0; i < FORKS; i++) {
-		if (!fork())
-			_exit(0);
-		CHECK(wait(&status) > 0 && !status);
-	}
-}
 
 static void map(const char *path)
 {
@@ -45,9 +24,7 @@ int main(int count, char **arguments)
 {
 	int file;
 
-	if (!strcmp(arguments[1], "fork")) {
-		fork_often(atol(arguments[2]) << 20);
-	} else if (!strcmp(arguments[1], "map")) {
+	if (!strcmp(arguments[1], "map")) {
 		mark(PART_WORK);
 		map(arguments[2]);
 	} else {

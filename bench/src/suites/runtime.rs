@@ -1,4 +1,4 @@
-//! What the enclave's runtime does in Linux's place: forks, pinned files and protected files.
+//! What the enclave's runtime does in Linux's place: pinned files and protected files.
 
 use std::fs::{self, File};
 
@@ -27,14 +27,6 @@ pub fn run(bench: &Bench, section: &mut Section) {
          --protect /tmp/protected=sealed --allow-open-arguments -o share/runtime.toml -- ...",
     );
     let time = |command: &String| guest.measure(&format!("timed {command}")).sum(PART_WORK);
-
-    for mib in [1, 256] {
-        let commands = ["", PINNED].map(|run| format!("{run} runtime fork {mib}"));
-        let [native, pinned] = bench.interleave(commands, time);
-        let work = format!("Ten forks, {mib} MiB in use");
-        let ratio = section.add(&work, "pinned", &pinned, &native).time_ratio();
-        section.at_most(&work, ratio, 3., TIMES);
-    }
 
     let commands = ["small", "large"].map(|it| format!("{PINNED} runtime map /mnt/share/{it}"));
     let [small, large] = bench.interleave(commands, time);

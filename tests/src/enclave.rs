@@ -53,7 +53,7 @@ impl Project {
             source.display()
         );
         let mut cp = Command::new("cp");
-        cp.arg("-RT").arg(source).arg(self.share().join(name));
+        cp.arg("-RTH").arg(source).arg(self.share().join(name));
         Outcome::of(cp).success();
     }
 }

@@ -4,9 +4,9 @@ use veil_tests::{Project, Vm, postgres, wait_until};
 
 #[test]
 fn postgresql_passes_pgbench_and_a_kill() {
-    let project = Project::new();
+    let project = Project::new().with_rules("");
     postgres::prepare(&project);
-    let vm = Vm::boot_in(project, ["--memory", "1G", "--timeout", "1800"]);
+    let vm = Vm::boot_watched(project, ["--memory", "1G", "--timeout", "1800"]);
     let sh = |script: &str| vm.sh(&format!("{}\n{script}", postgres::FUNCTIONS));
     let start = || {
         let session = sh("pinned_server").success();

@@ -73,7 +73,6 @@ fn do_without_an_owner(guest: &Guest, manifest: &str) {
     let text = fs::read_to_string(&path).unwrap();
     let stateless = "[[protected]]\nneeds-state = false";
     fs::write(&path, text.replace("[[protected]]", stateless)).unwrap();
-    fs::remove_file(path.with_extension("toml.sig")).unwrap();
 }
 
 fn connections(bench: &Bench, guest: &Guest, section: &mut Section) {

@@ -103,18 +103,18 @@ fn mounts_hold_in_both_protecting_profiles() {
 fn a_working_directory_follows_a_rename() {
     let vm = Vm::shared();
     share_busybox(&vm);
-    let places = "--protect /tmp/kept=sealed --write /tmp/linuxs --allow-open-arguments";
+    let places = "--protect /tmp/hoard=sealed --write /tmp/linuxs --allow-open-arguments";
     write_stateless(
         vm.project(),
         "rename.toml",
         &format!("share/busybox {places} -- sh -c *"),
     );
-    let script = "for top in /tmp/kept /tmp/linuxs /tmp; do
+    let script = "for top in /tmp/hoard /tmp/linuxs /tmp; do
         mkdir $top/old; cd $top/old; mv $top/old $top/new; mkdir $top/old; : >file; ls $top/old; ls $top/new; pwd -P
     done";
     let run =
         "mkdir /tmp/linuxs; veil run --manifest /mnt/share/rename.toml /mnt/share/busybox sh -c";
-    let expected = "file\n/tmp/kept/new\nfile\n/tmp/linuxs/new\nfile\n/tmp/new\n";
+    let expected = "file\n/tmp/hoard/new\nfile\n/tmp/linuxs/new\nfile\n/tmp/new\n";
     assert_eq!(vm.sh(&format!("{run} '{script}'")).success(), expected);
 }
 

@@ -193,14 +193,19 @@ pub fn unmake_vmsa(page: Page) {
 
 /// Makes every vCPU forget every translation, and waits until they have. A flush by address would
 /// miss a lower level's own mappings of the page, and one asked of the host would prove nothing.
+///
+/// TLBSYNC waits only for its own core's INVLPGB, and the host can move this level to another core between
+/// the two. With a second pair, one move is not enough.
 pub fn flush_all() {
     const THIS_ASID: u64 = 1 << 2;
     const GLOBALS_TOO: u64 = 1 << 3;
     // SAFETY: INVLPGB and TLBSYNC only drop cached translations.
     unsafe {
         asm!(
+            ".rept 2",
             ".byte 0x0f, 0x01, 0xfe",
             ".byte 0x0f, 0x01, 0xff",
+            ".endr",
             in("rax") THIS_ASID | GLOBALS_TOO,
             in("ecx") 0,
             in("edx") 0,

@@ -89,6 +89,10 @@ fn replicas_run_unasked() {
 #[test]
 fn two_replicas_of_one_vcpu_run_at_once() {
     held_under("from-enclave:overlap/256", 1);
+    // So often, a replica soon moves in the middle of a flush.
+    for seed in (0..30).filter(|_| full()) {
+        held_under("from-enclave:overlap/24", seed);
+    }
 }
 
 #[test]

@@ -72,9 +72,10 @@ impl Processor for &Cpu {
     fn flush(self, everywhere: bool) {
         const WHOLE_ASID: u64 = 1 << 2 | 1 << 3;
         match everywhere {
+            // Twice, since the host may move the gate to another core between the two instructions.
             // SAFETY: INVLPGB and TLBSYNC only drop cached translations.
             true => unsafe {
-                asm!(".byte 0x0f, 0x01, 0xfe, 0x0f, 0x01, 0xff", in("rax") WHOLE_ASID, in("ecx") 0, in("edx") 0);
+                asm!(".rept 2", ".byte 0x0f, 0x01, 0xfe, 0x0f, 0x01, 0xff", ".endr", in("rax") WHOLE_ASID, in("ecx") 0, in("edx") 0);
             },
             false => load_root(current_root()),
         }

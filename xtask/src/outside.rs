@@ -1,6 +1,7 @@
 //! Fetches, patches and builds other projects' code: Linux, QEMU, OVMF and programs for the tests.
 
 pub mod apt;
+pub mod conformance;
 pub mod debian;
 pub mod kvm;
 pub mod linux;

@@ -12,8 +12,8 @@ use crate::project::Project;
 use crate::rust::Company;
 use crate::workloads::posix::{self, Extent};
 use crate::{
-    bench, cache, debian, fixtures, host, initrd, kvm, linux, ovmf, package, programs, progress,
-    qemu, rust, sdk, setup, workloads,
+    bench, cache, conformance, debian, fixtures, host, initrd, kvm, linux, ovmf, package, programs,
+    progress, qemu, rust, sdk, setup, workloads,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -46,6 +46,8 @@ pub enum Part {
     PosixSample,
     /// All of the POSIX test suite, built in both ways
     PosixAll,
+    /// A disk with CPython's tests, stress-ng and the kernel's selftests
+    Conformance,
     /// The benchmarks' programs, built in both ways
     Bench,
     /// The emulated host's kernel: Linux with kvm-patches/ and their KUnit tests
@@ -86,7 +88,7 @@ impl Part {
         match self {
             Self::Initrd | Self::Workloads | Self::PosixSample | Self::PosixAll => vec![Self::Sdk],
             Self::GuestTools => vec![Self::Sdk, Self::Initrd],
-            Self::Tour | Self::Modules => vec![Self::Linux],
+            Self::Tour | Self::Modules | Self::Conformance => vec![Self::Linux],
             Self::Debian => vec![Self::Modules],
             Self::Fixtures => vec![Self::Initrd, Self::Linux, Self::Tour],
             Self::Host => vec![Self::HostLinux, Self::Tools, Self::Initrd, Self::Emulator],
@@ -113,6 +115,7 @@ impl Part {
             Self::Workloads | Self::PosixSample | Self::PosixAll | Self::Bench => {
                 workloads::PACKAGES
             }
+            Self::Conformance => conformance::PACKAGES,
             Self::Ovmf => ovmf::PACKAGES,
             Self::Debian => debian::PACKAGES,
             _ => &[],
@@ -202,6 +205,7 @@ fn build_one(project: &Project, part: Part, company: Company) -> Result<()> {
         Part::Workloads => workloads::build(project),
         Part::PosixSample => posix::build(project, Extent::Sample),
         Part::PosixAll => posix::build(project, Extent::All),
+        Part::Conformance => conformance::build(project),
         Part::Bench => bench::build(project),
         Part::Ovmf => ovmf::build(project),
         Part::Debian => debian::build(project),

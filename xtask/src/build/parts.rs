@@ -48,6 +48,8 @@ pub enum Part {
     PosixAll,
     /// A disk with CPython's tests, stress-ng and the kernel's selftests
     Conformance,
+    /// Debian's PostgreSQL, for a test of --full and a benchmark
+    Postgres,
     /// The benchmarks' programs, built in both ways
     Bench,
     /// The emulated host's kernel: Linux with kvm-patches/ and their KUnit tests
@@ -206,6 +208,7 @@ fn build_one(project: &Project, part: Part, company: Company) -> Result<()> {
         Part::PosixSample => posix::build(project, Extent::Sample),
         Part::PosixAll => posix::build(project, Extent::All),
         Part::Conformance => conformance::build(project),
+        Part::Postgres => programs::postgres(project),
         Part::Bench => bench::build(project),
         Part::Ovmf => ovmf::build(project),
         Part::Debian => debian::build(project),

@@ -92,6 +92,7 @@ fn parts_for(runs: impl Fn(&str) -> bool, full: bool) -> Vec<Part> {
         (Part::PosixSample, runs("workloads") && !full),
         (Part::PosixAll, runs("workloads") && full),
         (Part::Conformance, runs("conformance")),
+        (Part::Postgres, runs("programs") && full),
         (Part::GuestTools, runs("host") || runs("guests")),
         (Part::Ovmf, runs("guests") && full),
         (Part::Debian, runs("guests") && full),

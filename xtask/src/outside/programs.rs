@@ -40,7 +40,6 @@ pub fn build(project: &Project) -> Result<()> {
     files::copy(&nginx(project)?, &project.fixture("programs/nginx"))?;
     rsyslog(project)?;
     with_libraries(project, "tools", SERVER_TOOLS, &["usr/share"])?;
-    postgres(project)?;
     go_server(project)
 }
 

@@ -71,3 +71,8 @@ fn compile(
     Outcome::of(cc).success();
     program
 }
+
+/// The text of a manifest, changed so that its protected directories open with no owner present.
+pub fn stateless(manifest: &str) -> String {
+    manifest.replace("[[protected]]\n", "[[protected]]\nneeds-state = false\n")
+}

@@ -26,7 +26,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub use enclave::{native_cc, veil_cc};
+pub use enclave::{native_cc, stateless, veil_cc};
 pub use host::BadHost;
 pub use hostile::{Hostile, Machine};
 pub use job::Job;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use veil_tests::{Parts, Running, Work, free_port};
+use veil_tests::{Parts, Running, Work, free_port, stateless};
 
 use crate::Bench;
 use crate::comparison::{Row, geometric_mean};
@@ -81,9 +81,7 @@ impl Trial<'_> {
             "enclave manifest --profile two-way --root share/kit/root /usr/bin/work \
              --protect /tmp/protected=sealed --stdin --allow-open-arguments -- ...",
         );
-        let stateless = "[[protected]]\nneeds-state = false";
-        let manifest = manifest.replace("[[protected]]", stateless)
-            + "[confine]\nbind = [\"127.0.0.1:4433\"]\n";
+        let manifest = stateless(&manifest) + "[confine]\nbind = [\"127.0.0.1:4433\"]\n";
         fs::write(self.guest.0.project().file("share/two-way.toml"), manifest).unwrap();
         self.guest
             .sh("cp /mnt/share/two-way.toml .; mkdir -p plain protected");

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use veil_tests::{Work, postgres};
+use veil_tests::{Work, postgres, stateless};
 
 use crate::Bench;
 use crate::comparison::least;
@@ -71,8 +71,7 @@ pub fn run(bench: &Bench, section: &mut Section) {
 fn do_without_an_owner(guest: &Guest, manifest: &str) {
     let path = guest.0.project().share().join(manifest);
     let text = fs::read_to_string(&path).unwrap();
-    let stateless = "[[protected]]\nneeds-state = false";
-    fs::write(&path, text.replace("[[protected]]", stateless)).unwrap();
+    fs::write(&path, stateless(&text)).unwrap();
 }
 
 fn connections(bench: &Bench, guest: &Guest, section: &mut Section) {

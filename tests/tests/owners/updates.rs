@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::Value;
-use veil_tests::{Outcome, Project, Vm};
+use veil_tests::{Outcome, Project, Vm, stateless};
 
 use crate::{EBADMSG, bytes, keeper, share_keeper, words};
 
@@ -62,8 +62,7 @@ fn write_manifest(vm: &Vm) {
         .project()
         .veilctl(words(command).chain([VISIT]))
         .success();
-    let text = text.replace("[[protected]]\n", "[[protected]]\nneeds-state = false\n");
-    fs::write(vm.project().share().join("box.toml"), text).unwrap();
+    fs::write(vm.project().share().join("box.toml"), stateless(&text)).unwrap();
 }
 
 #[test]

@@ -20,7 +20,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use veil_tests::{Outcome, Project, Vm, checkout};
+use veil_tests::{Outcome, Project, Vm, checkout, stateless};
 
 const SECRET: &str = "attack-at-dawn";
 
@@ -64,8 +64,7 @@ fn write_manifest(project: &Project, name: &str, arguments: &str) -> String {
 fn write_stateless(project: &Project, name: &str, arguments: &str) {
     let command = format!("enclave manifest --share share {arguments}");
     let text = project.veilctl(command.split_whitespace()).success();
-    let text = text.replace("[[protected]]\n", "[[protected]]\nneeds-state = false\n");
-    fs::write(project.share().join(name), text).unwrap();
+    fs::write(project.share().join(name), stateless(&text)).unwrap();
 }
 
 /// Compiles a C file of this folder with Debian's GCC and glibc.

@@ -460,11 +460,8 @@ pub fn start_in(path: &[u8]) -> Result<()> {
             } else {
                 &outer.path
             };
-            let (real, _) = mounts::in_linux(path);
-            if names(path).next().is_some()
-                || !boot::pins()
-                || mounts::in_linux(path).1 >= Access::Read
-            {
+            let (real, access) = mounts::in_linux(path);
+            if names(path).next().is_some() || !boot::pins() || access >= Access::Read {
                 handle::on_path(__NR_chdir, &real, [0; 2])?;
             }
             walk::set_working_directory(
